@@ -1,0 +1,1 @@
+"""Turns the model suite into a Triton model repository."""

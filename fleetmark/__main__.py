@@ -1,0 +1,5 @@
+import sys
+
+from fleetmark.cli import main
+
+sys.exit(main())

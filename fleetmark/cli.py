@@ -1,0 +1,72 @@
+"""The `fleetmark` command: picks a subcommand and turns errors into messages and exit statuses."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from exporters.errors import ExportError
+from fleetmark import __version__
+from fleetmark.extras import install_hint
+from loadgen.errors import EXIT_INTERRUPTED, EXIT_NOTHING_DONE, FleetmarkError, did_you_mean
+
+# Only the chosen command's module is imported, so --help stays quick and needs no extra.
+COMMANDS = {
+    "export": "write models into a Triton model repository",
+    "serve": "serve a model repository with the embedded Triton",
+    "run": "measure models under the MLPerf Inference scenarios",
+    "report": "show saved results",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # SIGTERM unwinds like Ctrl-C, so that servers stop and half-written files go.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except (FleetmarkError, ExportError) as error:
+        message = str(error)
+    except ModuleNotFoundError as error:
+        hint = install_hint(error.name or "")
+        if hint is None:
+            raise
+        message = hint
+    except KeyboardInterrupt:
+        print("\nfleetmark: interrupted", file=sys.stderr)
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:
+        # The reader (`| head`) has gone. Keep the exit from flushing into the closed pipe again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    print(f"fleetmark: {message}", file=sys.stderr)
+    return EXIT_NOTHING_DONE
+
+
+def _dispatch(argv: list[str]) -> int:
+    name = argv[0] if argv else "--help"
+    if name in ("-h", "--help"):
+        print("usage: fleetmark COMMAND [options]\n\nLoad-tests Triton and sizes a GPU fleet.\n\ncommands:")
+        print("\n".join(f"  {command:<9}{summary}" for command, summary in COMMANDS.items()))
+        print("\n`fleetmark COMMAND --help` lists a command's options.")
+        return 0
+    if name == "--version":
+        print(f"fleetmark {__version__}")
+        return 0
+    if name not in COMMANDS:
+        raise FleetmarkError(
+            f"there is no command {name!r}. The commands are {', '.join(COMMANDS)}."
+            + did_you_mean(name, COMMANDS)
+        )
+    command = import_module(f"fleetmark.commands.{name}")
+    parser = argparse.ArgumentParser(f"fleetmark {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    args, unknown = parser.parse_known_intermixed_args(argv[1:])
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        raise FleetmarkError(
+            f"{name} does not take {word}.{did_you_mean(word, parser._option_string_actions)}"
+            f" See `fleetmark {name} --help`."
+        )
+    return command.main(args)
