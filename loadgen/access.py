@@ -1,0 +1,56 @@
+"""Headers and TLS certificates: what a server asks for before it answers."""
+
+import ssl
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from loadgen.errors import FleetmarkError
+from loadgen.textfile import read_text
+
+
+@dataclass(frozen=True)
+class Access:
+    """Certificates are held as PEM text, not paths, because workers share no disk with the master."""
+
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    ca_cert: str | None = field(default=None, repr=False)
+    client_cert: str | None = field(default=None, repr=False)
+    client_key: str | None = field(default=None, repr=False)
+
+    def tls_context(self) -> ssl.SSLContext:
+        context = ssl.create_default_context(cadata=self.ca_cert)
+        if self.client_cert:
+            # OpenSSL reads a key only from a file. This one is private to the user and gone at once.
+            with tempfile.NamedTemporaryFile("w") as chain:
+                chain.write(f"{self.client_cert}\n{self.client_key or ''}")
+                chain.flush()
+                context.load_cert_chain(chain.name, password="")
+        return context
+
+    def redact(self, text: str) -> str:
+        """Remove header values from a server's message, which may echo them."""
+        for value in self.headers.values():
+            for secret in (value, value.rpartition(" ")[2]):
+                if len(secret) >= 4:
+                    text = text.replace(secret, "[hidden]")
+        return text
+
+
+def load_access(
+    headers: dict[str, str], ca_cert: str | None, client_cert: str | None, client_key: str | None
+) -> Access:
+    """Read the certificate files and check that they fit together."""
+    if client_key and not client_cert:
+        raise FleetmarkError("--client-key needs its certificate too. Add --client-cert FILE.")
+    paths = (ca_cert, client_cert, client_key)
+    access = Access(headers, *(read_text(Path(path)) if path else None for path in paths))
+    if any(paths):
+        try:
+            access.tls_context()
+        except (ssl.SSLError, ValueError, TypeError) as error:
+            raise FleetmarkError(
+                f"cannot use {', '.join(filter(None, paths))} ({error}). Certificates must be PEM files, "
+                "and the client's key must belong to its certificate and have no passphrase."
+            ) from None
+    return access

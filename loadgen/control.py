@@ -1,0 +1,159 @@
+"""The one Triton control client: everything said to a server other than inference, over HTTP or gRPC."""
+
+import json
+import ssl
+from http.client import HTTPException
+from typing import Any
+
+from loadgen import status
+from loadgen.access import Access
+from loadgen.address import TRITON_PORTS, Address
+from loadgen.errors import FleetmarkError
+from loadgen.textfile import printable
+
+Json = dict[str, Any]
+TIMEOUT_S = 15.0
+LOAD_TIMEOUT_S = 3600.0  # loading a model may compile it
+
+
+class Unreachable(FleetmarkError):
+    """No answer came."""
+
+
+class Refused(FleetmarkError):
+    """The server answered with an error."""
+
+    def __init__(self, message: str, http_status: int) -> None:
+        super().__init__(message)
+        self.http_status = http_status
+
+
+class Control:
+    """Answers have the shape of Triton's JSON on both protocols, but over gRPC 64-bit integers are strings."""
+
+    def __init__(self, address: Address, access: Access | None = None) -> None:
+        self.address = address
+        self._access = access or Access()
+
+    def ready(self) -> bool:
+        try:
+            return bool(self._call("is_server_ready"))
+        except FleetmarkError:
+            return False
+
+    def server(self) -> Json:
+        return self._json("get_server_metadata")
+
+    def index(self) -> list[Json]:
+        """List the repository's models, each with its `name` and, once loaded, `version` and `state`."""
+        index = self._json("get_model_repository_index")
+        return index.get("models", []) if isinstance(index, dict) else index
+
+    def metadata(self, name: str, version: str = "") -> Json:
+        return self._json("get_model_metadata", name, version)
+
+    def config(self, name: str, version: str = "") -> Json:
+        config = self._json("get_model_config", name, version)
+        return config.get("config", config)
+
+    def statistics(self, name: str, version: str = "") -> list[Json]:
+        return self._json("get_inference_statistics", name, version).get("model_stats", [])
+
+    def load(self, name: str, config: Json | None = None) -> None:
+        """Load or reload a model. `config` replaces its config.pbtxt until the next load."""
+        text = None if config is None else json.dumps(config)
+        self._call("load_model", name, config=text, timeout_s=LOAD_TIMEOUT_S)
+
+    def unload(self, name: str) -> None:
+        self._call("unload_model", name)
+
+    def register_system_memory(self, region: str, key: str, size_bytes: int) -> None:
+        self._call("register_system_shared_memory", region, key, size_bytes)
+
+    def register_cuda_memory(self, region: str, handle: bytes, device: int, size_bytes: int) -> None:
+        self._call("register_cuda_shared_memory", region, handle, device, size_bytes)
+
+    def unregister_memory(self, kind: str, region: str) -> None:
+        if not region:
+            raise ValueError("an empty name would unregister every client's regions")
+        self._call(f"unregister_{kind}_shared_memory", region)
+
+    def _json(self, method: str, *args: Any) -> Any:
+        as_json = {"as_json": True} if self.address.protocol == "grpc" else {}
+        answer = self._call(method, *args, **as_json)
+        if not isinstance(answer, dict | list):
+            raise self._unreachable("its answer is not that of an inference server")
+        return answer
+
+    def _call(self, method: str, *args: Any, timeout_s: float = TIMEOUT_S, **kwargs: Any) -> Any:
+        from tritonclient.utils import InferenceServerException
+
+        headers = dict(self._access.headers)
+        try:
+            # A client for each call: a kept connection would go stale during a long measurement.
+            if self.address.protocol == "grpc":
+                with self._grpc_client() as client:
+                    headers = {name.lower(): value for name, value in headers.items()}
+                    return getattr(client, method)(*args, headers=headers, client_timeout=timeout_s, **kwargs)
+            with self._http_client(timeout_s) as client:
+                return getattr(client, method)(*args, headers=headers, **kwargs)
+        except InferenceServerException as error:
+            raise self._refused(str(error.status()), error.debug_details(), error.message()) from None
+        except (OSError, HTTPException) as error:
+            raise self._unreachable(getattr(error, "strerror", None) or str(error), error) from None
+        except ValueError:
+            raise self._unreachable("its answer is not JSON") from None
+
+    def _http_client(self, timeout_s: float) -> Any:
+        from tritonclient.http import InferenceServerClient
+
+        address = self.address
+        return InferenceServerClient(
+            address.authority + address.prefix,
+            connection_timeout=TIMEOUT_S,
+            network_timeout=timeout_s,
+            ssl=address.tls,
+            ssl_context_factory=(lambda **_: self._access.tls_context()) if address.tls else None,
+        )
+
+    def _grpc_client(self) -> Any:
+        import grpc
+        from tritonclient.grpc import InferenceServerClient
+
+        access, credentials = self._access, None
+        if self.address.tls:
+            pems = (access.ca_cert, access.client_key or access.client_cert, access.client_cert)
+            credentials = grpc.ssl_channel_credentials(*(pem.encode() if pem else None for pem in pems))
+        # The load goes straight to the server, so the control calls must not take a proxy either.
+        direct = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        return InferenceServerClient(self.address.authority, creds=credentials, channel_args=direct)
+
+    def _refused(self, code: str, body: str | None, message: str) -> FleetmarkError:
+        grpc_name = code.removeprefix("StatusCode.")
+        if grpc_name in status.GRPC_STATUSES:
+            if grpc_name == "DEADLINE_EXCEEDED" or "failed to connect" in message or "resolv" in message:
+                return self._unreachable(message)
+            number = status.GRPC + list(status.GRPC_STATUSES).index(grpc_name)
+        else:
+            number = int(code) if code.isdigit() else status.MALFORMED
+            message = body or message  # a proxy's page, which tritonclient could not read as JSON
+        explained = status.explain(number, " ".join(printable(self._access.redact(message)).split())[:2000])
+        return Refused(f"{self.address} answered {explained}", status.as_http(number))
+
+    def _unreachable(self, cause: str, error: Exception | None = None) -> Unreachable:
+        address = self.address
+        if isinstance(error, ssl.SSLCertVerificationError) or "CERTIFICATE_VERIFY" in cause:
+            fix = "If its certificate comes from a private CA, pass --ca-cert FILE."
+        elif isinstance(error, ssl.SSLError):
+            fix = "Check that this port speaks TLS, and whether it wants --client-cert."
+        elif "refused" in cause.lower():
+            fix = "Start one with `fleetmark serve` or `docker compose up`, or correct the URL."
+        else:
+            other = "http" if address.protocol == "grpc" else "grpc"
+            fix = (
+                f"Check that the server is running and that this port speaks {address.protocol} "
+                f"{'with' if address.tls else 'without'} TLS. "
+                f"Triton's other port is {other}://HOST:{TRITON_PORTS[other]}."
+            )
+        cause = printable(self._access.redact(cause))[:300]
+        return Unreachable(f"no inference server answers at {address} ({cause}). {fix}")

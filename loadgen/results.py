@@ -1,0 +1,170 @@
+"""The results folder: `summary.json`, and the raw records of each point. docs/results.md gives the format."""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from loadgen import __version__
+from loadgen.errors import EXIT_INVALID, EXIT_NOTHING_DONE, EXIT_VALID, FleetmarkError
+from loadgen.records import Records
+from loadgen.textfile import read_text
+
+Json = dict[str, Any]
+FORMAT_VERSION = 1
+SUMMARY = "summary.json"
+DEFAULT_PARENT = Path("results")
+SYSTEM_KEYS = (
+    "gpu_name",
+    "gpu_count",
+    "driver",
+    "cpu",
+    "cpu_cores",
+    "server_name",
+    "server_version",
+    "embedded",
+)
+FULL_LENGTH_S = 600  # MLPerf's minimum; anything less is called a short run
+
+
+def read_summary(path: Path) -> Json:
+    """Read a results folder's summary, given the folder or the file."""
+    file = path / SUMMARY if path.is_dir() else path
+    if not file.exists():
+        raise FleetmarkError(f"there are no results at {path}. Name a folder that holds a {SUMMARY}.")
+    try:
+        summary = json.loads(read_text(file))
+    except json.JSONDecodeError as error:
+        raise FleetmarkError(f"{file}, line {error.lineno}: this is not valid JSON ({error.msg}).") from None
+    version = summary.get("format_version") if isinstance(summary, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise FleetmarkError(
+            f"{file} has format version {version}, and this Fleetmark reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    points = summary.get("points") if version == FORMAT_VERSION else None
+    if not isinstance(points, list) or not all(isinstance(point, dict) for point in points):
+        raise FleetmarkError(f"{file} is not a Fleetmark summary: it needs a format_version and points.")
+    return summary
+
+
+def load_records(folder: Path, entry: Json) -> Records | None:
+    """The records of a point or probe, or None when only the summary was kept."""
+    if not entry.get("records"):
+        return None
+    path = (folder / entry["records"]).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise FleetmarkError(f"{folder / SUMMARY} names records outside its folder: {entry['records']!r}.")
+    return Records.load(path) if path.is_dir() else None
+
+
+def exit_status(points: list[Json]) -> int:
+    if not points:
+        return EXIT_NOTHING_DONE
+    return EXIT_VALID if all(point["verdict"] == "valid" for point in points) else EXIT_INVALID
+
+
+def choose_folder(out: str | None, resume: bool = False) -> Path:
+    """Create a folder for a new run, or with `resume` find the run to finish. No earlier run is overwritten."""
+    if resume and out is None:
+        runs = list(DEFAULT_PARENT.glob(f"*/{SUMMARY}"))
+        if not runs:
+            raise FleetmarkError(f"--resume found no run in {DEFAULT_PARENT}/. Name its folder with --out.")
+        return max(runs, key=lambda file: file.stat().st_mtime).parent
+    if out is not None and not resume and (Path(out) / SUMMARY).exists():
+        raise FleetmarkError(
+            f"{out} already holds a run, which is never overwritten. "
+            "Choose another --out, or add --resume to finish that run."
+        )
+    folder = Path(out) if out else DEFAULT_PARENT
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return folder if out else _new_subfolder(folder, f"{datetime.now():%Y%m%d-%H%M%S}")
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+class ResultsWriter:
+    """Adds to a results folder, which it holds locked until `close`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._unclaimed: list[Path] = []
+        with _writing(folder):
+            self._lock = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise FleetmarkError(f"another run is writing to {folder}. Choose another --out.") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        self.summary: Json = (
+            read_summary(folder)
+            if (folder / SUMMARY).exists()
+            else {
+                "format_version": FORMAT_VERSION,
+                "created": datetime.now(UTC).isoformat(timespec="seconds"),
+                "system": dict.fromkeys(SYSTEM_KEYS) | {"fleetmark_version": __version__},
+                "points": [],
+            }
+        )
+
+    def save_records(self, records: Records) -> str:
+        """Store the records of the point being measured, and return the value for its `records` key."""
+        with _writing(self.folder):
+            (self.folder / "records").mkdir(exist_ok=True)
+            folder = _new_subfolder(self.folder / "records", f"{len(self.summary['points']) + 1:03}")
+            self._unclaimed.append(folder)
+            records.save(folder)
+        return folder.relative_to(self.folder).as_posix()
+
+    def add_point(self, point: Json) -> None:
+        self.summary["points"].append(point)
+        self.save()
+        self._unclaimed.clear()
+
+    def save(self) -> None:
+        partial = self.folder / f".{SUMMARY}.partial"
+        with _writing(self.folder):
+            with partial.open("w", encoding="utf-8") as file:
+                file.write(json.dumps(self.summary, indent=2, allow_nan=False) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.folder / SUMMARY)
+
+    def close(self) -> None:
+        for folder in self._unclaimed:  # probes of a point that was never finished
+            shutil.rmtree(folder, ignore_errors=True)
+        remove_if_empty(self.folder / "records")
+        os.close(self._lock)
+
+
+def _new_subfolder(parent: Path, name: str) -> Path:
+    for attempt in count(1):
+        folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
+        with suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FleetmarkError(
+            f"cannot write results to {folder}: {error.strerror or error}. Free space or choose another --out."
+        ) from None
