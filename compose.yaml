@@ -1,0 +1,74 @@
+# make export && docker compose up        Triton on the GPUs
+# docker compose --profile locust up      the same, with a Locust master and workers
+#
+# docs/deployment.md lists the FLEETMARK_* variables. Neither Triton nor Locust asks for a password,
+# so every port is published on 127.0.0.1 only.
+name: fleetmark
+
+x-locust: &locust
+  profiles: [locust]
+  build:
+    context: .
+    dockerfile: docker/locust.Dockerfile
+  pull_policy: build
+  init: true
+  ulimits:
+    nofile: 65536 # one connection for each query in flight
+  volumes:
+    - ./results:/fleetmark/results
+    - ./scenarios:/fleetmark/scenarios:ro
+
+services:
+  triton:
+    build:
+      context: .
+      dockerfile: docker/triton.Dockerfile
+    pull_policy: build # follow the checkout; unchanged layers come from the cache
+    init: true # lets Ctrl-C stop an engine build
+    environment:
+      FLEETMARK_GPUS: ${FLEETMARK_GPUS:-all}
+      FLEETMARK_MODELS: ${FLEETMARK_MODELS:-}
+    volumes:
+      - ${FLEETMARK_REPO:-./model_repo}:/models # writable: engines are built into it
+    ports:
+      - 127.0.0.1:${FLEETMARK_HTTP_PORT:-8000}:8000
+      - 127.0.0.1:${FLEETMARK_GRPC_PORT:-8001}:8001
+      - 127.0.0.1:${FLEETMARK_METRICS_PORT:-8002}:8002
+    shm_size: 1g
+    ulimits:
+      memlock: -1
+      stack: 67108864
+      nofile: 65536
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all # the start script narrows these to FLEETMARK_GPUS
+              capabilities: [gpu]
+    healthcheck:
+      test: [CMD, curl, --fail, --silent, http://127.0.0.1:8000/v2/health/ready]
+      interval: 5s
+      timeout: 5s
+      retries: 6
+      start_period: 2h # the ports open only after every engine is built
+    stop_grace_period: 35s # Triton drains for up to 30 s
+
+  locust-master:
+    <<: *locust
+    command: >-
+      -f loadgen/${FLEETMARK_LOCUSTFILE:-offline.py} --master --expect-workers ${FLEETMARK_WORKERS:-2}
+      -H http://triton:8000 ${FLEETMARK_LOCUST_OPTIONS:-}
+    ports:
+      - 127.0.0.1:${FLEETMARK_WEB_PORT:-8089}:8089
+    depends_on:
+      triton:
+        condition: service_healthy
+
+  locust-worker:
+    <<: *locust
+    command: -f loadgen/${FLEETMARK_LOCUSTFILE:-offline.py} --worker --master-host locust-master
+    deploy:
+      replicas: ${FLEETMARK_WORKERS:-2}
+    depends_on:
+      - locust-master

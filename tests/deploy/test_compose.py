@@ -1,0 +1,115 @@
+"""The Compose files as Compose itself resolves them, and the Locust image's start script."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def services():
+    for compose in (["docker-compose"], ["docker", "compose"]):
+        if (
+            shutil.which(compose[0])
+            and not subprocess.run([*compose, "version"], capture_output=True).returncode
+        ):
+            break
+    else:
+        pytest.skip("needs `docker compose` or `docker-compose` on the PATH (no engine is needed)")
+
+    def resolve(*options, **variables):
+        inherited = {key: os.environ[key] for key in ("PATH", "HOME") if key in os.environ}
+        command = [*compose, "--env-file", os.devnull, *options, "config", "--format", "json"]
+        run = subprocess.run(command, cwd=ROOT, env=inherited | variables, capture_output=True, text=True)
+        assert (run.returncode, run.stderr) == (0, "")
+        return json.loads(run.stdout)["services"]
+
+    return resolve
+
+
+def test_plain_up_starts_only_triton_on_every_gpu(services):
+    ((name, triton),) = services().items()
+    assert name == "triton"
+    (device,) = triton["deploy"]["resources"]["reservations"]["devices"]
+    assert (device["driver"], device["capabilities"]) == ("nvidia", ["gpu"])
+    assert device["count"] in (-1, "all")
+    assert triton["environment"]["FLEETMARK_GPUS"] == "all"
+    assert triton["healthcheck"]["test"][-1].endswith(":8000/v2/health/ready")
+    (repo,) = triton["volumes"]
+    assert (repo["source"], repo["target"], repo.get("read_only")) == (
+        str(ROOT / "model_repo"),
+        "/models",
+        None,
+    )
+
+
+def test_the_cpu_override_reserves_no_gpu(services):
+    triton = services("-f", "compose.yaml", "-f", "compose.cpu.yaml", FLEETMARK_GPUS="0")["triton"]
+    assert not triton.get("deploy")
+    assert triton["environment"]["FLEETMARK_GPUS"] == "none"
+
+
+def test_every_port_is_published_on_loopback_only(services):
+    ports = [
+        port for service in services("--profile", "locust").values() for port in service.get("ports", [])
+    ]
+    assert sorted((port["host_ip"], int(port["published"])) for port in ports) == [
+        ("127.0.0.1", port) for port in (8000, 8001, 8002, 8089)
+    ]
+
+
+def test_the_locust_master_waits_for_triton_and_all_its_workers(services):
+    resolved = services(
+        "--profile",
+        "locust",
+        FLEETMARK_WORKERS="5",
+        FLEETMARK_LOCUSTFILE="server.py",
+        FLEETMARK_LOCUST_OPTIONS="--headless --model resnet50",
+    )
+    master, worker = resolved["locust-master"], resolved["locust-worker"]
+    assert " ".join(master["command"]) == (
+        "-f loadgen/server.py --master --expect-workers 5 -H http://triton:8000 --headless --model resnet50"
+    )
+    assert master["depends_on"]["triton"]["condition"] == "service_healthy"
+    assert " ".join(worker["command"]) == "-f loadgen/server.py --worker --master-host locust-master"
+    assert worker["deploy"]["replicas"] == 5
+    assert {volume["target"]: volume["source"] for volume in master["volumes"]}["/fleetmark/results"] == str(
+        ROOT / "results"
+    )
+
+
+@pytest.mark.parametrize("dockerfile", ["triton.Dockerfile", "locust.Dockerfile"])
+def test_all_that_an_image_copies_is_in_the_build_context(dockerfile):
+    allowed = {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
+    lines = (ROOT / "docker" / dockerfile).read_text().splitlines()
+    sources = [Path(source) for line in lines if line.startswith("COPY ") for source in line.split()[1:-1]]
+    assert sources
+    assert [path for path in sources if path.parts[0] not in allowed or not (ROOT / path).exists()] == []
+
+
+@pytest.mark.skipif(
+    os.getuid() != 0 or not shutil.which("setpriv"), reason="changes user, as root does in the image"
+)
+def test_locust_writes_results_as_the_owner_of_the_checkout():
+    # Not tmp_path, which only its creator may enter.
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        (folder / "results").mkdir()
+        (folder / "scenarios").mkdir()
+        os.chown(folder / "scenarios", 1234, 4321)
+        (folder / "locust").write_text('#!/bin/sh\nprintf "%s\\n" "$@" > results/arguments\n')
+        (folder / "locust").chmod(0o755)
+
+        command = ["sh", ROOT / "docker/start_locust.sh", "--model", "a b"]
+        subprocess.run(command, cwd=folder, env={"PATH": f"{folder}:{os.environ['PATH']}"}, check=True)
+
+        written = folder / "results/arguments"
+        assert written.read_text() == "--model\na b\n"
+        assert (written.stat().st_uid, written.stat().st_gid) == (1234, 4321)
