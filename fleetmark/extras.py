@@ -3,6 +3,7 @@
 EXTRA_OF_MODULE = {
     "huggingface_hub": "export",
     "onnx": "export",
+    "onnx_ir": "export",
     "onnxruntime": "export",
     "onnxscript": "export",
     "safetensors": "export",

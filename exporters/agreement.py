@@ -1,0 +1,59 @@
+"""Compares an exported variant with its FP32 source."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from exporters.errors import ExportError
+from exporters.tensors import TensorSpec
+
+Arrays = Sequence[np.ndarray]
+Runner = Callable[[Arrays], Arrays]
+
+# Relative errors. Rounding stays well below these, and a wrong graph lands far above.
+TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.3}
+
+
+def check_agreement(
+    name: str,
+    run: Runner,
+    disagreement: Callable[[Arrays, Arrays], float],
+    batches: Iterable[Arrays],
+    *,
+    outputs: Sequence[TensorSpec],
+    tolerance: float,
+) -> dict[str, float]:
+    """Return the description's `agreement` entry, or raise if the variant cannot be trusted.
+
+    `run` gives the variant's outputs for a batch. `disagreement(inputs, outputs)` judges them by the source.
+    """
+    worst = 0.0
+    for inputs in batches:
+        batch_size = len(inputs[0])
+        results = run(inputs)
+        for spec, result in zip(outputs, results, strict=True):
+            _check_output(name, spec, result, batch_size)
+        error = disagreement(inputs, results)
+        if not error <= tolerance:
+            raise ExportError(
+                f"{name} disagrees with its FP32 source: the relative error is {error:.3g} at batch size "
+                f"{batch_size}, and the tolerance is {tolerance:g}. Nothing was written. Use a higher precision."
+            )
+        worst = max(worst, error)
+    return {"error": float(f"{worst:.2g}"), "tolerance": tolerance}
+
+
+def _check_output(name: str, spec: TensorSpec, result: np.ndarray, batch_size: int) -> None:
+    shape = (batch_size, *spec.shape)
+    fits = result.ndim == len(shape) and all(
+        want in (-1, got) for want, got in zip(shape, result.shape, strict=True)
+    )
+    if not fits or result.dtype != spec.dtype:
+        raise ExportError(
+            f"{name} gives {spec.name} as {result.dtype} {list(result.shape)}, "
+            f"but should give {spec.dtype} {list(shape)}. Nothing was written."
+        )
+    if not np.isfinite(result).all():
+        raise ExportError(
+            f"{name} gives NaN or infinite values in {spec.name}. Nothing was written. Use a higher precision."
+        )

@@ -1,0 +1,28 @@
+"""What a suite network says about itself in `config.pbtxt` and in `fleetmark export --list`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from torch.utils.flop_counter import FlopCounterMode
+
+from exporters.network import Network
+
+
+def describe_network(name: str, network: Network, max_batch_size: int) -> dict[str, Any]:
+    workload = network.workload
+    batch_sizes = [size for size in workload.batch_sizes if size < max_batch_size]
+    return {
+        "network": name,
+        "settings": {key: getattr(network.config, key) for key in network.options},
+        "parameters": sum(parameter.numel() for parameter in network.parameters()),
+        **asdict(workload),
+        "batch_sizes": [*batch_sizes, max_batch_size],
+    }
+
+
+def flops_per_sample(network: Network) -> int:
+    """Count the matrix products and convolutions, two operations to a multiply-add, without running them."""
+    skeleton = network.skeleton(network.config).to("meta")
+    with FlopCounterMode(display=False) as counter:
+        skeleton.trace_one_sample()
+    return counter.get_total_flops()

@@ -1,0 +1,56 @@
+"""The `onnx` runtime's file: saving it so that every server loads it, and running it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime
+
+from exporters.agreement import Arrays, Runner
+
+# Old enough for the ONNX Runtime in Triton's container (opset 26, IR 13) and for TensorRT's parser (opset 24).
+# New enough to keep LayerNorm and GELU as single nodes, which matters in FP16.
+OPSET = 20
+IR_VERSION = 10
+MODEL_FILE = "model.onnx"
+# Protobuf's limit is 2 GiB. The rest is room for the nodes.
+MAX_INLINE_BYTES = 2**31 - 2**26
+
+
+def save(model: ir.Model, version_dir: Path) -> Path:
+    """Write `model.onnx`: a file, or a folder with external data when the weights are too large for one."""
+    path = version_dir / MODEL_FILE
+    if weight_bytes(model) <= MAX_INLINE_BYTES:
+        ir.save(model, path)
+        return path
+    path.mkdir()
+    ir.save(model, path / MODEL_FILE, external_data="model.data")
+    return path / MODEL_FILE
+
+
+def model_path(version_dir: Path) -> Path:
+    path = version_dir / MODEL_FILE
+    return path / MODEL_FILE if path.is_dir() else path
+
+
+def weight_bytes(model: ir.Model) -> int:
+    values = (value for graph in model.graphs() for value in graph.initializers.values())
+    return sum(value.const_value.nbytes for value in values if value.const_value is not None)
+
+
+def open_session(path: Path) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def runner(version_dir: Path) -> Runner:
+    session = open_session(model_path(version_dir))
+    names: Sequence[str] = [tensor.name for tensor in session.get_inputs()]
+
+    def run(inputs: Arrays) -> Arrays:
+        return session.run(None, dict(zip(names, inputs, strict=True)))
+
+    return run

@@ -1,0 +1,125 @@
+"""Puts a model into a repository whole or not at all. Needs no torch."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from exporters.config import FORMAT, read_description
+from exporters.errors import ExportError
+from exporters.names import check_model_name
+
+VERSION = "1"
+STAGING_PREFIX = ".staging-"
+
+
+def check_replaceable(repo: Path, name: str) -> None:
+    """Refuse to go on if writing `name` would destroy something that Fleetmark did not write."""
+    check_model_name(name)
+    if repo.exists() and not repo.is_dir():
+        raise ExportError(f"{repo} is a file, but the repository must be a folder. Choose another --repo.")
+    target = repo / name
+    if not os.path.lexists(target):
+        return
+    description = read_description(target)
+    if target.is_symlink() or not description:
+        problem = "was not written by Fleetmark"
+    elif description["format"] != FORMAT:
+        problem = "was written by another version of Fleetmark"
+    elif others := [path.name for path in target.iterdir() if path.name.isdigit() and path.name != VERSION]:
+        problem = f"holds a version {others[0]} that Fleetmark did not write"
+    else:
+        return
+    raise ExportError(f"{target} {problem}, so it is left alone. Move it away, or choose another --repo.")
+
+
+@contextmanager
+def staged(repo: Path, name: str) -> Iterator[Path]:
+    """Yield a model folder with an empty version folder. It becomes `repo/name` if the block succeeds."""
+    check_replaceable(repo, name)
+    try:
+        repo.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            with _locked(repo):
+                _clear_abandoned(repo)
+                # Inside the repository, because a rename cannot cross file systems.
+                staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=repo))
+                stack.enter_context(_locked(staging))
+                stack.callback(_discard, staging)
+            model_dir = staging / "new" / name
+            (model_dir / VERSION).mkdir(parents=True)
+            (staging / "old").mkdir()
+            yield model_dir
+            with _locked(repo):
+                check_replaceable(repo, name)
+                if (repo / name).exists():
+                    _keep_additions(repo / name, model_dir)
+                    (repo / name).rename(staging / "old" / name)
+                model_dir.rename(repo / name)
+    except OSError as error:
+        raise ExportError(f"could not write {name} into {repo}: {error}.") from error
+
+
+def fingerprint(recipe: Any) -> str:
+    """A short hash of everything that decides what an export contains."""
+    return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def export_record(model_dir: Path, recipe: Any) -> dict[str, Any]:
+    """The description's `export` entry, by which `is_up_to_date` knows this export again."""
+    files = sorted(path for path in (model_dir / VERSION).rglob("*") if path.is_file())
+    sizes = {path.relative_to(model_dir).as_posix(): path.stat().st_size for path in files}
+    return {"fingerprint": fingerprint(recipe), "files": sizes}
+
+
+def is_up_to_date(model_dir: Path, recipe: Any) -> bool:
+    record = read_description(model_dir).get("export", {})
+    return record.get("fingerprint") == fingerprint(recipe) and all(
+        (model_dir / file).is_file() and (model_dir / file).stat().st_size == size
+        for file, size in record["files"].items()
+    )
+
+
+def _keep_additions(old: Path, new: Path) -> None:
+    """Carry over what the user put beside the config, such as labels or warm-up data."""
+    for path in old.iterdir():
+        if (new / path.name).exists():
+            continue
+        if path.is_dir() and not path.is_symlink():
+            shutil.copytree(path, new / path.name, symlinks=True)
+        else:
+            shutil.copy2(path, new / path.name, follow_symlinks=False)
+
+
+def _discard(staging: Path) -> None:
+    # An export that was stopped between its two renames has the old model here.
+    for old in staging.glob("old/*"):
+        if not (staging.parent / old.name).exists():
+            old.rename(staging.parent / old.name)
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def _clear_abandoned(repo: Path) -> None:
+    """Remove what killed exports left. A running export holds the lock on its folder."""
+    for staging in repo.glob(STAGING_PREFIX + "*"):
+        try:
+            with _locked(staging, wait=False):
+                _discard(staging)
+        except OSError:
+            continue
+
+
+@contextmanager
+def _locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)

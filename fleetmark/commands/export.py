@@ -1,0 +1,100 @@
+"""`fleetmark export`: write suite models into a Triton model repository."""
+
+import argparse
+import json
+import shlex
+import sys
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from exporters.errors import ExportError
+from exporters.names import DEFAULT_MODELS, PRECISIONS, RUNTIMES, SUITE, WEIGHTS, check_choice
+
+DEFAULT_REPO = Path("model_repo")
+# Each flag sets the field of that name in the networks that have it as an option.
+SETTINGS = {
+    "sequence_length": "length of one input sample, in tokens or mel frames",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "models",
+        nargs="*",
+        metavar="MODEL",
+        help=f"suite models, or all (default: {' '.join(DEFAULT_MODELS)})",
+    )
+    add("--list", action="store_true", help="show the suite and export nothing")
+    add("--format", choices=("table", "json"), default="table", help="of what is printed (default: table)")
+    add("--runtime", default="onnx", help=f"one or more of {','.join(RUNTIMES)} (default: onnx)")
+    add("--precision", default="fp32", help=f"one or more of {','.join(PRECISIONS)} (default: fp32)")
+    add("--max-batch-size", type=int, metavar="N", help="largest batch to serve (default: the model's own)")
+    add(
+        "--repo",
+        type=Path,
+        default=DEFAULT_REPO,
+        metavar="DIR",
+        help=f"where to write (default: {DEFAULT_REPO})",
+    )
+    add("--weights", choices=WEIGHTS, default="auto", help="auto: pretrained if they can be had, else seeded")
+    add("--seed", type=int, default=0, metavar="N", help="of seeded weights and check inputs (default: 0)")
+    for setting, meaning in SETTINGS.items():
+        add(_flag(setting), type=int, metavar="N", help=meaning)
+
+
+def main(args: argparse.Namespace) -> int:
+    models = _models(args.models or (SUITE if args.list else DEFAULT_MODELS))
+    runtimes = _choices("runtime", args.runtime, RUNTIMES)
+    precisions = _choices("precision", args.precision, PRECISIONS)
+    settings = _settings(args, models)
+
+    from exporters.export import export_variant, plan_variant
+    from exporters.repository import check_replaceable
+
+    options = {"max_batch_size": args.max_batch_size, "weights": args.weights, "seed": args.seed}
+    variants = [
+        plan_variant(model, runtime=runtime, precision=precision, settings=settings[model], **options)
+        for model, runtime, precision in product(models, runtimes, precisions)
+    ]
+    for variant in variants:
+        check_replaceable(args.repo, variant.name)
+    names = [export_variant(variant, args.repo) for variant in variants]
+    print(json.dumps(names) if args.format == "json" else "\n".join(names))
+    repo = "" if args.repo == DEFAULT_REPO else f" --repo {shlex.quote(str(args.repo))}"
+    print(f"Next: fleetmark run{repo} --model {names[0]}", file=sys.stderr)
+    return 0
+
+
+def _flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _models(words: list[str] | tuple[str, ...]) -> list[str]:
+    models = [model for word in words for model in (SUITE if word == "all" else word.split(","))]
+    for model in models:
+        check_choice("model", model, SUITE)
+    return list(dict.fromkeys(models))
+
+
+def _choices(kind: str, text: str, choices: tuple[str, ...]) -> list[str]:
+    values = list(dict.fromkeys(value.strip() for value in text.split(",")))
+    for value in values:
+        check_choice(kind, value, choices)
+    return values
+
+
+def _settings(args: argparse.Namespace, models: list[str]) -> dict[str, dict[str, Any]]:
+    """Give each model the flags that apply to it. A flag that applies to none is a mistake."""
+    from exporters.suite import skeleton
+
+    given = {key: getattr(args, key) for key in SETTINGS if getattr(args, key) is not None}
+    options = {model: skeleton(model).options if given else () for model in models}
+    for key, value in given.items():
+        if value <= 0:
+            raise ExportError(f"{_flag(key)} is {value}, but must be above 0.")
+        if not any(key in taken for taken in options.values()):
+            takers = [model for model in SUITE if key in skeleton(model).options]
+            raise ExportError(f"{_flag(key)} applies to {', '.join(takers)}, not to {', '.join(models)}.")
+    return {model: {key: given[key] for key in given if key in options[model]} for model in models}
