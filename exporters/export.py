@@ -137,6 +137,10 @@ def export_variant(variant: Variant, repo: Path) -> str:
             max_batch_size=variant.max_batch_size,
             description=description,
         )
+        if variant.runtime == "tensorrt":
+            from exporters.tensorrt.suite import prepare_suite_build
+
+            prepare_suite_build(config, model_dir, recipe, source, variant.seed)
         write_config(model_dir, config)
     progress(name, f"exported in {time.monotonic() - started:.0f} s, relative error {agreement['error']:g}")
     return name
@@ -191,4 +195,4 @@ def _write_onnx(variant: Variant, source: Network, version_dir: Path) -> tuple[R
 
 
 # Each writes a variant's files, and returns a way to run them and what it adds to the description.
-WRITERS = {"onnx": _write_onnx, "torch": _write_torch}
+WRITERS = {"onnx": _write_onnx, "tensorrt": _write_onnx, "torch": _write_torch}

@@ -17,6 +17,7 @@ DEFAULT_MODELS = ("resnet50", "bert_base")
 
 PRECISIONS_OF = {
     "onnx": ("fp32", "fp16"),
+    "tensorrt": ("fp32", "fp16"),
     "torch": ("fp32", "fp16"),
 }
 RUNTIMES = tuple(PRECISIONS_OF)

@@ -48,6 +48,12 @@ def is_buildable(folder: Path) -> bool:
     return (folder / PROFILE_FILE).is_file()
 
 
+def graph_path(folder: Path) -> Path:
+    """A graph with external data is a folder that holds both."""
+    graph = folder / GRAPH_FILE
+    return graph / GRAPH_FILE if graph.is_dir() else graph
+
+
 def why_stale(folder: Path, target: Target) -> str | None:
     """Say why the engine of a version folder must be built for `target`, or None if it is current."""
     engine = folder / ENGINE_FILE
@@ -109,7 +115,7 @@ def _build(folder: Path, builder: Builder) -> None:
     partial = folder / f"{ENGINE_FILE}.partial"
     try:
         builder.build(
-            folder / GRAPH_FILE, read_profile(folder), partial, _timing_cache(folder, builder.target)
+            graph_path(folder), read_profile(folder), partial, _timing_cache(folder, builder.target)
         )
         record = {
             "target": asdict(builder.target),
@@ -134,8 +140,8 @@ def _timing_cache(folder: Path, target: Target) -> Path:
 
 
 def _source_sha256(folder: Path) -> str:
-    # The pattern takes in the graph's external data.
-    return _sha256([folder / PROFILE_FILE, *sorted(folder.glob(f"{GRAPH_FILE}*"))])
+    graph = folder / GRAPH_FILE
+    return _sha256([folder / PROFILE_FILE, *(sorted(graph.iterdir()) if graph.is_dir() else [graph])])
 
 
 def _sha256(paths: list[Path]) -> str:

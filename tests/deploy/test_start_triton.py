@@ -53,11 +53,12 @@ class Container:
         if config is not None:
             (folder.parent / "config.pbtxt").write_text(config)
         for file in files:
+            (folder / file).parent.mkdir(exist_ok=True)
             (folder / file).write_text(json.dumps(PROFILE) if file == "profile.json" else file)
         return folder
 
     def add_tensorrt(self, name):
-        return self.add(name, 'backend: "tensorrt"', ("model.onnx", "model.onnx.data", "profile.json"))
+        return self.add(name, 'backend: "tensorrt"', ("model.onnx/model.onnx", "model.onnx/model.data", "profile.json"))
 
     def start(self, *options, **variables):
         environment = {"PATH": self.root / "bin", "BUILDS": self.root / "builds"}
@@ -187,7 +188,7 @@ def test_an_engine_is_built_once_with_its_profile_and_recorded(container):
         "--optShapes='image':8x3,'x:0':8",
         "--maxShapes='image':16x3,'x:0':16",
     ]
-    assert f"--onnx={folder / 'model.onnx'} " in build
+    assert f"--onnx={folder / 'model.onnx/model.onnx'} " in build
     assert f"--timingCacheFile={container.repo}/.tensorrt-" in build
     record = json.loads((folder / "engine.json").read_text())
     assert (record["tool"], record["target"]["tensorrt"], record["target"]["gpu"]) == (
@@ -202,8 +203,8 @@ def test_an_engine_is_built_once_with_its_profile_and_recorded(container):
     [
         ({"TENSORRT": "101601"}, None, None, "is for TensorRT 11.2.1.7, and this is 10.16.1.7"),
         ({"GPUS": "0, GPU-h, NVIDIA H200"}, None, None, "is for NVIDIA L4, and this GPU is NVIDIA H200"),
-        ({}, "model.onnx", "new", "graph or profile changed"),
-        ({}, "model.onnx.data", "new", "graph or profile changed"),
+        ({}, "model.onnx/model.onnx", "new", "graph or profile changed"),
+        ({}, "model.onnx/model.data", "new", "graph or profile changed"),
         ({}, "profile.json", "{}", "graph or profile changed"),
         ({}, "model.plan", "cut short", "not the file that was built"),
         ({}, "engine.json", "{", "nothing records"),
