@@ -1,0 +1,68 @@
+"""`fleetmark serve`: the embedded Triton, until Ctrl-C."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from loadgen.errors import FleetmarkError
+
+
+def gpu_numbers(text: str) -> list[int]:
+    """Parse --gpus: numbers such as 0,2, or `none` for the CPU."""
+    try:
+        return [] if text.lower() == "none" else [int(number) for number in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected GPU numbers such as 0,1, or none, not {text!r}") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--repo", type=Path, default=Path("model_repo"), metavar="DIR", help="default: model_repo"
+    )
+    parser.add_argument(
+        "--model",
+        action="extend",
+        type=lambda text: text.split(","),
+        metavar="NAME[,NAME...]",
+        help="models to load (default: all that can run here)",
+    )
+    parser.add_argument(
+        "--gpus", type=gpu_numbers, metavar="0,1", help="GPUs to use, or none (default: all visible)"
+    )
+    for service, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
+        parser.add_argument(
+            f"--{service}-port",
+            type=int,
+            default=port,
+            metavar="N",
+            help=f"default: {port}; 0 takes a free one",
+        )
+    parser.add_argument("--log", type=Path, metavar="FILE", help="keep Triton's log in this file")
+
+
+def main(args: argparse.Namespace) -> int:
+    from fleetmark.embedded import embedded_triton
+
+    with embedded_triton(
+        args.repo,
+        args.model,
+        http_port=args.http_port,
+        grpc_port=args.grpc_port,
+        metrics_port=args.metrics_port,
+        gpus=args.gpus,
+        log_path=args.log,
+    ) as server:
+        models = ", ".join(f"{name} ({device})" for name, device in server.devices.items())
+        print(f"Triton is serving {models}")
+        print(f"  HTTP     {server.http_url}\n  gRPC     {server.grpc_url}\n  metrics  {server.metrics_url}")
+        sys.stdout.flush()
+        first = next(iter(server.devices))
+        print(
+            f"Measure with `fleetmark run --url {server.http_url} --model {first}`. Ctrl-C stops.",
+            file=sys.stderr,
+        )
+        while Path(f"/proc/{server.pid}").exists():
+            time.sleep(0.2)
+    hint = f"See {args.log}." if args.log else "Run again with --log FILE to see why."
+    raise FleetmarkError(f"Triton stopped by itself or was killed. {hint}")

@@ -1,0 +1,43 @@
+"""Decides where a model runs, and writes that into the config that it is loaded with."""
+
+import json
+import sys
+from typing import Any
+
+from fleetmark.embedded.host import onnx_runs_on_gpu
+from fleetmark.embedded.repository import Config
+from loadgen.errors import FleetmarkError
+
+
+def place(config: Config, has_gpu: bool, gpu_required: bool) -> None:
+    """Give every instance group its real kind, so that the server's config tells the device."""
+    if "ensemble_scheduling" in config:
+        return
+    name = config["name"]
+    cpu_only_runtime = has_gpu and config["backend"] == "onnxruntime" and not onnx_runs_on_gpu()
+    for group in config.setdefault("instance_group", [{}]):
+        kind = group.get("kind", "KIND_GPU" if group.get("gpus") else "KIND_AUTO")
+        if kind == "KIND_GPU" and not has_gpu:
+            raise FleetmarkError(
+                f"{name} asks for a GPU in its config.pbtxt, and the server has none. "
+                "Remove `kind` and `gpus` from its instance_group to serve it on the CPU."
+            )
+        if cpu_only_runtime and (kind == "KIND_GPU" or (kind == "KIND_AUTO" and gpu_required)):
+            raise FleetmarkError(
+                f"{name} should run on a GPU, but the installed ONNX Runtime has only the CPU. "
+                'Run `pip uninstall onnxruntime && pip install ".[gpu]"`, or use --runtime torch.'
+            )
+        if kind == "KIND_AUTO":
+            kind = "KIND_GPU" if has_gpu and not cpu_only_runtime else "KIND_CPU"
+            if cpu_only_runtime:
+                print(f"{name} runs on the CPU: onnxruntime-gpu is not installed.", file=sys.stderr)
+        group["kind"] = kind
+        group.setdefault("count", 1)
+
+
+def on_gpu(config: Config) -> bool:
+    return any(group["kind"] == "KIND_GPU" for group in config.get("instance_group", []))
+
+
+def set_parameter(config: Config, key: str, value: Any) -> None:
+    config.setdefault("parameters", {})[key] = {"string_value": json.dumps(value)}
