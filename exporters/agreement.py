@@ -53,7 +53,7 @@ def _check_output(name: str, spec: TensorSpec, result: np.ndarray, batch_size: i
             f"{name} gives {spec.name} as {result.dtype} {list(result.shape)}, "
             f"but should give {spec.dtype} {list(shape)}. Nothing was written."
         )
-    if not np.isfinite(result).all():
+    if result.dtype.kind == "f" and not np.isfinite(result).all():
         raise ExportError(
             f"{name} gives NaN or infinite values in {spec.name}. Nothing was written. Use a higher precision."
         )

@@ -12,14 +12,14 @@ REFERENCE_FILE = "reference.npz"
 
 
 def output_error(actual: Arrays, expected: Arrays) -> float:
-    """The worst output's error: the relative L2 error of floats, and the share of other values that differ."""
+    """The worst output's error: relative L2 for floats, and for other types the share that differs."""
     errors = [0.0]
     for got, want in zip(actual, expected, strict=True):
         if got.shape != want.shape:
             errors.append(1.0)
         elif want.dtype.kind == "f":
             want = want.astype(np.float64)
-            errors.append(float(np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)))
+            errors.append(float(np.linalg.norm(got - want)) / max(float(np.linalg.norm(want)), 1e-30))
         elif want.size:
             errors.append(float(np.mean(got != want)))
     return float(np.max(errors))  # NaN wins

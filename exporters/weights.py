@@ -19,18 +19,18 @@ class CheckpointUnavailable(ExportError):
     pass
 
 
-def fetch_checkpoint(model_id: str) -> Path:
+def fetch_checkpoint(model_id: str, file: str = CHECKPOINT_FILE) -> Path:
     """Return the checkpoint from Hugging Face's cache, downloading it first if need be."""
     try:
         import huggingface_hub as hub
 
-        cached = hub.try_to_load_from_cache(model_id, CHECKPOINT_FILE)
+        cached = hub.try_to_load_from_cache(model_id, file)
         if isinstance(cached, str):
             return Path(cached)
         # One try first, because the download itself retries for long on a host with no network.
-        url = hub.hf_hub_url(model_id, CHECKPOINT_FILE)
+        url = hub.hf_hub_url(model_id, file)
         hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
-        return Path(hub.hf_hub_download(model_id, CHECKPOINT_FILE))
+        return Path(hub.hf_hub_download(model_id, file))
     except Exception as error:  # The hub's errors come from whichever HTTP library its version uses.
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise CheckpointUnavailable(f"could not get {model_id} from Hugging Face ({cause})") from error

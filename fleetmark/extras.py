@@ -8,6 +8,7 @@ EXTRA_OF_MODULE = {
     "onnxscript": "export",
     "safetensors": "export",
     "torch": "export",
+    "transformers": "export",
     "tensorrt": "gpu",
 }
 

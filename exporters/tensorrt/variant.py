@@ -14,7 +14,6 @@ from exporters.reference import save_reference
 from exporters.repository import VERSION, export_record
 from exporters.tensorrt.engine import PROFILE_FILE, Profile, graph_path
 
-NEWEST_OPSET = 24
 WIRE_TYPES = ("FP32", "FP16", "BF16", "INT8", "UINT8", "INT32", "INT64", "BOOL")
 # Not all that the parser lacks, but what quantisers and exporters commonly produce.
 UNSUPPORTED_OPS = {
@@ -96,9 +95,7 @@ def _check_supported(config: ModelConfig, operators: set[str]) -> None:
         if wire_type not in WIRE_TYPES:
             problems.append(f"{tensor.name} as {wire_type}")
     if problems:
-        raise ExportError(
-            f"TensorRT cannot take {', '.join(problems)}, so {config.name} was not written. Use --runtime onnx."
-        )
+        raise ExportError(f"{config.name}: TensorRT cannot take {', '.join(problems)}. Use --runtime onnx.")
 
 
 def _operators(graph: onnx.GraphProto) -> set[str]:

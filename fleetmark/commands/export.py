@@ -10,6 +10,8 @@ from typing import Any
 
 from exporters.errors import ExportError
 from exporters.names import DEFAULT_MODELS, PRECISIONS, RUNTIMES, SUITE, WEIGHTS, check_choice
+from exporters.own import flags as own_flags
+from exporters.own import is_own_model
 
 DEFAULT_REPO = Path("model_repo")
 # Each flag sets the field of that name in the networks that have it as an option.
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "models",
         nargs="*",
         metavar="MODEL",
-        help=f"suite models, or all (default: {' '.join(DEFAULT_MODELS)})",
+        help=f"suite models, all, or your own model (default: {' '.join(DEFAULT_MODELS)})",
     )
     add("--list", action="store_true", help="show the suite and export nothing")
     add("--format", choices=("table", "json"), default="table", help="of what is printed (default: table)")
@@ -42,13 +44,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="of seeded weights and check inputs (default: 0)")
     for setting, meaning in SETTINGS.items():
         add(_flag(setting), type=int, metavar="N", help=meaning)
+    own_flags.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    models = _models(args.models or (SUITE if args.list else DEFAULT_MODELS))
+    words = args.models or (SUITE if args.list else DEFAULT_MODELS)
+    models = _models([word for word in words if not is_own_model(word)])
     runtimes = _choices("runtime", args.runtime, RUNTIMES)
     precisions = _choices("precision", args.precision, PRECISIONS)
-    settings = _settings(args, models)
+    own_models = own_flags.plan_own_models(args, list(filter(is_own_model, words)), runtimes, precisions)
+    settings = _settings(args, models, ("sequence_length",) if own_models else ())
 
     from exporters.export import export_variant, plan_variant
     from exporters.repository import check_replaceable
@@ -61,6 +66,7 @@ def main(args: argparse.Namespace) -> int:
     for variant in variants:
         check_replaceable(args.repo, variant.name)
     names = [export_variant(variant, args.repo) for variant in variants]
+    names += [name for own in own_models for name in own.export(args.repo)]
     print(json.dumps(names) if args.format == "json" else "\n".join(names))
     repo = "" if args.repo == DEFAULT_REPO else f" --repo {shlex.quote(str(args.repo))}"
     print(f"Next: fleetmark run{repo} --model {names[0]}", file=sys.stderr)
@@ -85,7 +91,9 @@ def _choices(kind: str, text: str, choices: tuple[str, ...]) -> list[str]:
     return values
 
 
-def _settings(args: argparse.Namespace, models: list[str]) -> dict[str, dict[str, Any]]:
+def _settings(
+    args: argparse.Namespace, models: list[str], used: tuple[str, ...]
+) -> dict[str, dict[str, Any]]:
     """Give each model the flags that apply to it. A flag that applies to none is a mistake."""
     from exporters.suite import skeleton
 
@@ -94,7 +102,9 @@ def _settings(args: argparse.Namespace, models: list[str]) -> dict[str, dict[str
     for key, value in given.items():
         if value <= 0:
             raise ExportError(f"{_flag(key)} is {value}, but must be above 0.")
-        if not any(key in taken for taken in options.values()):
+        if not any(key in taken for taken in (used, *options.values())):
             takers = [model for model in SUITE if key in skeleton(model).options]
-            raise ExportError(f"{_flag(key)} applies to {', '.join(takers)}, not to {', '.join(models)}.")
+            raise ExportError(
+                f"{_flag(key)} applies to {', '.join(takers)}, not to {', '.join(models or args.models)}."
+            )
     return {model: {key: given[key] for key in given if key in options[model]} for model in models}

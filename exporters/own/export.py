@@ -1,0 +1,209 @@
+"""Exports the variants of an own model: convert, check against the original, describe, and put in place."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from exporters import onnx_format
+from exporters.agreement import TOLERANCES, Arrays, check_agreement
+from exporters.config import model_config, write_config
+from exporters.errors import ExportError
+from exporters.export import progress
+from exporters.names import check_model_name, parse_variant, variant_name
+from exporters.own import fp16, is_onnx_file
+from exporters.own.onnx_file import OnnxFile
+from exporters.own.source import Options, Original, Source
+from exporters.reference import output_error
+from exporters.repository import VERSION, export_record, is_up_to_date, staged
+from exporters.tensorrt.variant import prepare_build
+from exporters.tensors import TensorSpec
+
+# Raise this when a change here alters what an export contains.
+REVISION = 1
+BATCH_SIZES = (1, 8, 32)  # the last is the default max_batch_size
+# The newest that the container's ONNX Runtime and TensorRT's parser read.
+NEWEST_OPSET = {"onnx": 26, "tensorrt": 24}
+# From 4, weights need not be listed as inputs. 13 is the container's newest.
+IR_VERSIONS = (4, 13)
+VALUE_SHAPED_OPS = {"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Unique"}
+
+
+@dataclass(frozen=True)
+class OwnModel:
+    """A request that has been checked and can be exported."""
+
+    source: Source
+    network: str
+    options: Options
+    variants: dict[str, tuple[str, str]]  # served name -> runtime, precision
+
+    def export(self, repo: Path) -> list[str]:
+        """Export the variants that are not up to date, and return the names of all."""
+        identity, original = self.source.identity(), None
+        for name, (runtime, precision) in self.variants.items():
+            recipe = {"revision": REVISION, "source": identity, "name": name, "options": asdict(self.options)}
+            if is_up_to_date(repo / name, recipe):
+                progress(name, "up to date")
+                continue
+            started_s = time.monotonic()
+            if original is None:
+                progress(name, "running the original")
+                original = self.source.load()
+            with staged(repo, name) as model_dir:
+                agreement = _write(self, original, runtime, precision, model_dir, recipe)
+            checked = f"relative error {agreement['error']:g}" if agreement else "not compared: it is random"
+            progress(name, f"exported in {time.monotonic() - started_s:.0f} s, {checked}")
+        return list(self.variants)
+
+
+def plan_own_model(
+    location: str,
+    *,
+    runtimes: Sequence[str],
+    precisions: Sequence[str],
+    name: str | None,
+    options: Options,
+) -> OwnModel:
+    """Check a request before any long work. `location` is an ONNX file, or a Hugging Face id or folder."""
+    for runtime in runtimes:
+        if runtime not in NEWEST_OPSET:
+            raise ExportError(
+                f"only the suite has the {runtime} runtime. For {location}, use onnx or tensorrt."
+            )
+    source = _open(location, options)
+    network = _network_name(source, name)
+    variants = {}
+    for runtime, wanted in product(runtimes, precisions):
+        # A file that is already in a lower precision is served as it is.
+        if wanted not in ("fp32", source.precision) and (source.precision, wanted) != ("fp32", "fp16"):
+            raise ExportError(
+                f"{location} is {source.precision}, and an own model converts only from fp32 to fp16, not to "
+                f"{wanted}. Convert it yourself, and export the ONNX file."
+            )
+        precision = source.precision if wanted == "fp32" else wanted
+        served = variant_name(network, runtime, wanted if runtime == "onnx" else precision)
+        check_model_name(served)
+        variants[served] = runtime, precision
+    if "tensorrt" in runtimes and source.free_inputs:
+        raise _needs_shapes(source.free_inputs)
+    return OwnModel(source, network, options, variants)
+
+
+def _open(location: str, options: Options) -> Source:
+    if is_onnx_file(location):
+        if options.sequence_length is not None:
+            raise ExportError(f"--sequence-length does not apply to {location}. Use --shape NAME:D1,D2,...")
+        return OnnxFile(Path(location), options)
+    if options.shapes or options.ranges:
+        raise ExportError(f"--shape and --input-range apply to an ONNX file, not to {location}.")
+    from exporters.own.huggingface import HuggingFaceModel
+
+    return HuggingFaceModel(location, options)
+
+
+def _network_name(source: Source, stated: str | None) -> str:
+    """A name of the suite's is never taken: its results would pass for the suite model's."""
+    if stated is not None:
+        if parse_variant(stated):
+            raise ExportError(f"--name is {stated}, which is a suite model's. Choose another.")
+        return stated
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "_", source.name).lstrip("_.-") or "model"
+    return f"{name}_own" if parse_variant(name) else name
+
+
+def _write(
+    own: OwnModel, original: Original, runtime: str, precision: str, model_dir: Path, recipe: Any
+) -> dict[str, float] | None:
+    name, converts = model_dir.name, precision != own.source.precision
+    if not original.repeatable and (converts or runtime == "tensorrt"):
+        raise ExportError(
+            f"{own.network} gives other outputs each time it runs, so {name} cannot be checked. "
+            "Use --runtime onnx --precision fp32."
+        )
+    if own.options.max_batch_size is not None and not original.batched:
+        raise ExportError(
+            f"--max-batch-size cannot apply to {own.network}, which does not batch. Leave it out."
+        )
+    model = original.model.clone()
+    model.ir_version = min(max(model.ir_version, IR_VERSIONS[0]), IR_VERSIONS[1])
+    # Newer opsets mostly just admit more types. Where one does more, the check below fails.
+    model.opset_imports[""] = min(model.opset_imports.get("", onnx_format.OPSET), NEWEST_OPSET[runtime])
+    if converts:
+        converted, unfit = fp16.convert(model, [inputs for inputs, _ in original.examples], model_dir)
+        progress(name, f"{converted} nodes are now FP16; {unfit} stay FP32 because their values do not fit")
+    outputs = _engine_outputs(original) if runtime == "tensorrt" else original.outputs
+    onnx_format.save(model, model_dir / VERSION)
+
+    progress(name, "comparing with the original")
+    agreement = _check(name, original, outputs, model_dir / VERSION, TOLERANCES[precision])
+    max_batch_size = (own.options.max_batch_size or BATCH_SIZES[-1]) if original.batched else 0
+    description = {
+        "network": own.network,
+        "precision": precision,
+        "weights": "user",
+        **original.description,
+        "batch_sizes": [*(size for size in BATCH_SIZES if size < max_batch_size), max_batch_size or 1],
+        "weight_bytes": onnx_format.weight_bytes(model),
+        **({"agreement": agreement} if agreement else {}),
+        "export": export_record(model_dir, recipe),
+    }
+    config = model_config(
+        name,
+        runtime=runtime,
+        inputs=original.inputs,
+        outputs=outputs,
+        max_batch_size=max_batch_size,
+        description=description,
+    )
+    if runtime == "tensorrt":
+        prepare_build(config, model_dir, recipe, *original.examples[-1])
+    write_config(model_dir, config)
+    return agreement
+
+
+def _check(
+    name: str, original: Original, outputs: Sequence[TensorSpec], version_dir: Path, tolerance: float
+) -> dict[str, float] | None:
+    try:
+        run = onnx_format.runner(version_dir)
+        results = [run(inputs) for inputs, _ in original.examples]
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise ExportError(f"{name} does not run once converted, so nothing was written: {error}") from error
+
+    def as_batch(arrays: Arrays) -> Arrays:
+        """A request to a model that does not batch is one sample."""
+        return arrays if original.batched else [array[None] for array in arrays]
+
+    # Both are read in the order of the examples.
+    given, expected = map(as_batch, results), (as_batch(arrays) for _, arrays in original.examples)
+    agreement = check_agreement(
+        name,
+        lambda _: next(given),
+        lambda _, arrays: output_error(arrays, next(expected)) if original.repeatable else 0.0,
+        [as_batch(inputs) for inputs, _ in original.examples],
+        outputs=outputs,
+        tolerance=tolerance,
+    )
+    return agreement if original.repeatable else None
+
+
+def _engine_outputs(original: Original) -> tuple[TensorSpec, ...]:
+    """An engine fixes every dimension that follows from its inputs' shapes, and the config must agree."""
+    if free := [spec.name for spec in original.inputs if -1 in spec.shape]:
+        raise _needs_shapes(free)
+    if any(node.op_type in VALUE_SHAPED_OPS for node in original.model.graph.all_nodes()):
+        return original.outputs
+    seen = original.examples[0][1]
+    return tuple(
+        replace(spec, shape=array.shape[original.batched :])
+        for spec, array in zip(original.outputs, seen, strict=True)
+    )
+
+
+def _needs_shapes(inputs: Sequence[str]) -> ExportError:
+    flags = " ".join(f"--shape {name}:D1,D2,..." for name in inputs)
+    return ExportError(f"TensorRT needs a size for each free dimension. Add: {flags}")

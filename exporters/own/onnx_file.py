@@ -1,0 +1,224 @@
+"""Reads an ONNX file: its inputs and outputs, whether it batches, and what it gives for example inputs."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+from google.protobuf.message import DecodeError
+from onnx_ir.passes.common import LiftConstantsToInitializersPass, RemoveInitializersFromInputsPass
+
+from exporters.agreement import Arrays, Runner
+from exporters.errors import ExportError
+from exporters.export import progress
+from exporters.names import check_choice
+from exporters.onnx_format import open_session
+from exporters.own.input_values import with_values
+from exporters.own.interface import fixed_batch_unit, input_spec, output_spec, without_scalars
+from exporters.own.source import CHECK_BATCH_SIZES, Options, Original
+from exporters.reference import output_error
+from exporters.tensors import TensorSpec
+
+# Tried in turn for each free dimension that --shape leaves open.
+TRIAL_SIZES = (64, 224)
+# A sample's outputs may move this much with its neighbours (dynamic quantisation does that) and still batch.
+NEIGHBOUR_TOLERANCE = 0.1
+QUANTISED_OPS = {"DequantizeLinear", "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
+LOG_FATAL_ONLY = 4
+
+
+class OnnxFile:
+    def __init__(self, path: Path, options: Options) -> None:
+        self.name = path.stem
+        self._path, self._options = path, options
+        self._model = _read(path)
+        self.precision = _stored_precision(self._model)
+
+        values = {str(value.name): value for value in self._model.graph.inputs}
+        for name in [*options.shapes, *options.ranges]:
+            check_choice(f"{path.name} input", name, values)
+        self._inputs = [
+            with_values(input_spec(value, options.shapes.get(name)), value, options.ranges.get(name))
+            for name, value in values.items()
+        ]
+        self._may_batch = all(spec.shape[:1] == (-1,) for spec in self._inputs)
+        self.free_inputs = [spec.name for spec in self._inputs if -1 in spec.shape[self._may_batch :]]
+        if options.max_batch_size is not None and not self._may_batch:
+            raise ExportError(
+                f"--max-batch-size needs a free first axis on every input, but {path} has "
+                f"{_listing(self._inputs)}. Leave the flag out, or give the graph a dynamic batch axis."
+            )
+
+    def identity(self) -> Any:
+        digests = []
+        for path in [self._path, *_data_files(self._model)]:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+        return digests
+
+    def load(self) -> Original:
+        graph = self._model.graph
+        session = self._open()
+        declared = {tensor.name: tensor.shape for tensor in session.get_outputs()}
+        for value in list(graph.outputs):
+            if not next(t.type for t in session.get_outputs() if t.name == value.name).startswith("tensor("):
+                progress(self.name, f"leaving out the output {value.name}: Triton carries only tensors")
+                graph.outputs.remove(value)
+        if not graph.outputs:
+            raise ExportError(
+                f"{self._path} has no output that is a tensor, and Triton carries only tensors."
+            )
+        run = self._runner(session)
+        draw = self._working_inputs(run)
+
+        first = draw(1)
+        repeatable = output_error(run(first), run(first)) < 1e-6
+        batched = self._may_batch and _batches_well(run, draw, repeatable)
+        examples = [(inputs, run(inputs)) for inputs in map(draw, CHECK_BATCH_SIZES if batched else (1, 1))]
+        if not batched:
+            cause = "its outputs are not one row a sample" if self._may_batch else "it has no free batch axis"
+            progress(self.name, f"max_batch_size is 0, so Triton will not batch it: {cause}")
+
+        inputs = tuple(replace(spec, shape=spec.shape[batched:]) for spec in self._inputs)
+        outputs = tuple(
+            output_spec(str(value.name), declared[value.name], [each[1][index] for each in examples], batched)
+            for index, value in enumerate(graph.outputs)
+        )
+        if batched:
+            description: dict[str, Any] = {"unit": "samples", "units_per_sample": 1}
+        else:
+            inputs, outputs = without_scalars(graph, inputs, outputs)
+            examples = [
+                ([np.atleast_1d(a) for a in ins], [np.atleast_1d(a) for a in outs]) for ins, outs in examples
+            ]
+            description = fixed_batch_unit(inputs, outputs)
+        for value, spec in zip(graph.outputs, outputs, strict=True):
+            # Files often declare less, or other, than they give, and Triton holds them to it.
+            value.shape = ir.Shape([None if size == -1 else size for size in (-1,) * batched + spec.shape])
+        return Original(self._model, inputs, outputs, batched, examples, description, repeatable)
+
+    def _open(self) -> onnxruntime.InferenceSession:
+        try:
+            return open_session(self._path)
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise ExportError(
+                f"ONNX Runtime {onnxruntime.__version__} cannot load {self._path}: {error}"
+            ) from error
+
+    def _runner(self, session: onnxruntime.InferenceSession) -> Runner:
+        names = [value.name for value in self._model.graph.outputs]
+        quiet = onnxruntime.RunOptions()
+        quiet.log_severity_level = LOG_FATAL_ONLY
+
+        def run(inputs: Arrays) -> Arrays:
+            try:
+                return session.run(
+                    names, {s.name: a for s, a in zip(self._inputs, inputs, strict=True)}, quiet
+                )
+            except Exception as error:
+                tried = [replace(s, shape=a.shape) for s, a in zip(self._inputs, inputs, strict=True)]
+                raise ExportError(
+                    f"{self._path} fails on {_listing(tried)}: {str(error).strip()}\n"
+                    "State what it takes with --shape NAME:D1,D2,... and --input-range NAME:LOW,HIGH."
+                ) from error
+
+        return run
+
+    def _working_inputs(self, run: Runner) -> Callable[[int], Arrays]:
+        """Return a function from a batch size to random inputs that the graph accepts."""
+        rng = np.random.default_rng(self._options.seed)
+
+        def draw(batch_size: int) -> Arrays:
+            arrays = []
+            for spec in self._inputs:
+                shape = [trial if size == -1 else size for size in spec.shape]
+                if spec.shape[:1] == (-1,) and self._may_batch:
+                    shape[0] = batch_size
+                array = replace(spec, shape=tuple(shape)).draw(1, rng).reshape(shape)
+                arrays.append(array.astype(str).astype(object) if array.dtype == object else array)
+            return arrays
+
+        for trial in TRIAL_SIZES:
+            try:
+                outputs = run(draw(1))
+                break
+            except ExportError:
+                if not self.free_inputs or trial == TRIAL_SIZES[-1]:
+                    raise
+        if not all(np.isfinite(output).all() for output in outputs if output.dtype.kind == "f"):
+            raise ExportError(
+                f"{self._path} gives NaN or infinity for random inputs, so no export can be checked. "
+                "State the values that it takes with --input-range NAME:LOW,HIGH."
+            )
+        if self.free_inputs:
+            names = ", ".join(self.free_inputs)
+            progress(
+                self.name, f"free dimensions in {names}: checked at {trial}; measuring will need --shape"
+            )
+        return draw
+
+
+def _read(path: Path) -> ir.Model:
+    try:
+        model = ir.load(path, format="protobuf")
+    except OSError as error:
+        raise ExportError(f"cannot read {path}: {error.strerror}.") from error
+    except (DecodeError, ir.serde.SerdeError, ValueError) as error:
+        raise ExportError(f"{path} is not an ONNX model, or is damaged ({error}).") from error
+    # Old files list their weights among the inputs.
+    RemoveInitializersFromInputsPass()(model)
+    # From here on, all weights are initializers.
+    LiftConstantsToInitializersPass(size_limit=0)(model)
+    if not model.graph.inputs or not model.graph.outputs:
+        raise ExportError(f"{path} is not an ONNX model with inputs and outputs.")
+    for tensor in _external_tensors(model):
+        location = Path(tensor.location)
+        if location.is_absolute() or ".." in location.parts:
+            raise ExportError(f"{path} keeps weights in {location}, but they must lie in its own folder.")
+        file = Path(tensor.path)
+        if not file.is_file() or file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+            raise ExportError(
+                f"{path} keeps its weights in {file}, which is missing or cut short. Copy both files."
+            )
+    return model
+
+
+def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
+    tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    return [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
+
+
+def _data_files(model: ir.Model) -> list[Path]:
+    return sorted({Path(tensor.path) for tensor in _external_tensors(model)})
+
+
+def _stored_precision(model: ir.Model) -> str:
+    if any(node.op_type in QUANTISED_OPS for node in model.graph.all_nodes()):
+        return "int8"
+    sizes: Counter[ir.DataType] = Counter()
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if value.const_value is not None:
+            sizes[value.const_value.dtype] += value.const_value.size
+    return "fp16" if sizes[ir.DataType.FLOAT16] > sizes[ir.DataType.FLOAT] else "fp32"
+
+
+def _batches_well(run: Runner, draw: Callable[[int], Arrays], repeatable: bool) -> bool:
+    """Whether each sample gets its own row, and the same answer as it would alone."""
+    inputs = draw(max(CHECK_BATCH_SIZES) + 1)
+    try:
+        together, alone = run(inputs), run([array[-1:] for array in inputs])
+    except ExportError:
+        return False  # The axis is declared free, but a size is frozen inside the graph.
+    pairs = zip(together, alone, strict=True)
+    if not all(many.shape[:1] == inputs[0].shape[:1] and one.shape[:1] == (1,) for many, one in pairs):
+        return False
+    return not repeatable or output_error([array[-1:] for array in together], alone) <= NEIGHBOUR_TOLERANCE
+
+
+def _listing(specs: list[TensorSpec]) -> str:
+    return ", ".join(f"{spec.name} {spec.dtype} {list(spec.shape)}" for spec in specs)
