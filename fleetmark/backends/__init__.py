@@ -4,5 +4,6 @@
 # TritonPythonModel.
 MODULE_OF_BACKEND = {
     "onnxruntime": "fleetmark.backends.onnx_backend",
+    "tensorrt": "fleetmark.backends.tensorrt_backend",
     "torch": "fleetmark.backends.torch_backend",
 }

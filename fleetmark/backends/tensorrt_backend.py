@@ -22,6 +22,7 @@ class TritonPythonModel(Backend):
 
         from fleetmark.backends.tensorrt_engine import Engine
 
+        version_dir = version_dir.resolve()  # The server loads models through links to the repository.
         device, gpu_name = select_gpu(self.gpu)
         if is_buildable(version_dir):
             ensure_engine(version_dir, PythonBuilder(tensorrt, gpu_name))
