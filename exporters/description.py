@@ -3,8 +3,6 @@
 from dataclasses import asdict
 from typing import Any
 
-from torch.utils.flop_counter import FlopCounterMode
-
 from exporters.network import Network
 
 
@@ -21,8 +19,5 @@ def describe_network(name: str, network: Network, max_batch_size: int) -> dict[s
 
 
 def flops_per_sample(network: Network) -> int:
-    """Count the matrix products and convolutions, two operations to a multiply-add, without running them."""
-    skeleton = network.skeleton(network.config).to("meta")
-    with FlopCounterMode(display=False) as counter:
-        skeleton.trace_one_sample()
-    return counter.get_total_flops()
+    # On the meta device nothing is computed, and fused kernels fall apart into products that can be counted.
+    return network.skeleton(network.config).to("meta").count_flops()

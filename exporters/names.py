@@ -9,8 +9,17 @@ from exporters.errors import ExportError
 # Each network's file in exporters/suite/.
 FAMILY_OF = {
     "resnet50": "resnet",
+    "ssd300": "ssd",
     "bert_base": "bert",
     "bert_large": "bert",
+    "gnmt": "gnmt",
+    "ncf": "ncf",
+    "dlrm": "dlrm",
+    "transformer_xl_base": "transformer_xl",
+    "transformer_xl_large": "transformer_xl",
+    "tacotron2": "tacotron2",
+    "waveglow": "waveglow",
+    "gpt2": "gpt2",
 }
 SUITE = tuple(FAMILY_OF)
 DEFAULT_MODELS = ("resnet50", "bert_base")

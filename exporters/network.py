@@ -1,13 +1,14 @@
 """The interface of a suite model."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from exporters.tensors import TensorSpec, random_inputs
 
@@ -29,9 +30,9 @@ class Workload:
 class Network(nn.Module):
     """A model that describes itself, built from a frozen dataclass.
 
-    `forward` takes `inputs` in order, batch first, and returns a tuple in the order of `outputs`. Their types
-    do not change with precision. It never waits for the device, copies from the host or lets a shape depend on
-    a value, so that it can be exported, compiled and captured in a CUDA graph.
+    `forward` takes `inputs` in order, batch first, and returns a tuple in the order of `outputs`. Their
+    types do not change with precision. It never waits for the device, copies from the host or lets a shape
+    depend on a value, so that it can be exported, compiled and captured in a CUDA graph.
     """
 
     # The fields of the config that leave the pretrained weights valid, or that a flag sets.
@@ -104,15 +105,21 @@ class Network(nn.Module):
         """How far a variant's outputs are from this network's: 0 when equal, about 1 when unrelated."""
         return max(map(relative_error, outputs, self(*inputs)))
 
-    def trace_one_sample(self) -> None:
-        """Run what one sample costs, for counting operations."""
-        self(*self.blank_inputs(1))
+    def count_flops(self) -> int:
+        """The operations of one sample's products and convolutions, two to a multiply-add."""
+        return flops_of(lambda: self(*self.blank_inputs(1)))
 
     def blank_inputs(self, count: int) -> tuple[Tensor, ...]:
         return tuple(
             torch.zeros(count, *spec.shape, dtype=getattr(torch, spec.dtype), device=self.device)
             for spec in self.inputs
         )
+
+
+def flops_of(work: Callable[[], object]) -> int:
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops()
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -3,33 +3,40 @@
 import logging
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
+from exporters.decoder import Decoder
 from exporters.network import Network
 from exporters.onnx_format import IR_VERSION, OPSET
+from exporters.onnx_loop import trace_decoder
 
 # Not a size that is checked afterwards, so a batch size frozen into the graph cannot pass.
 TRACE_BATCH_SIZE = 3
 
 
 def to_onnx(network: Network) -> ir.Model:
-    model = trace(network, network.blank_inputs(TRACE_BATCH_SIZE))
+    if isinstance(network, Decoder):
+        model = trace_decoder(network, trace, TRACE_BATCH_SIZE)
+    else:
+        model = trace(network, network.blank_inputs(TRACE_BATCH_SIZE))
     name_interface(model, [spec.name for spec in network.inputs], [spec.name for spec in network.outputs])
     return model
 
 
 def trace(module: nn.Module, inputs: Sequence[Tensor]) -> ir.Model:
     """Axis 0 is the batch in every input that has the length `TRACE_BATCH_SIZE` there."""
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for tensor in inputs:
         if tensor.shape[:1] == (TRACE_BATCH_SIZE,):
             shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
     # The exporter warns of its own deprecations, and of torchvision's absence.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnx_ir", "onnxscript"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         program = torch.export.export(module, tuple(inputs), dynamic_shapes=shapes, strict=False)
         exported = torch.onnx.export(program, opset_version=OPSET, dynamo=True, verbose=False)
@@ -44,7 +51,8 @@ def trace(module: nn.Module, inputs: Sequence[Tensor]) -> ir.Model:
 def name_interface(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     """Give the inputs and outputs their wire names, and call their first axis `batch`."""
     graph = model.graph
-    inner = [*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)]
+    inner = [value for part in model.graphs() for value in (*part.inputs, *part.initializers.values())]
+    inner += [value for node in graph.all_nodes() for value in node.outputs]
     for value in inner:
         if value.name in (*inputs, *outputs):
             value.name = f"{value.name}_inner"
