@@ -37,7 +37,8 @@ def check_agreement(
         if not error <= tolerance:
             raise ExportError(
                 f"{name} disagrees with its FP32 source: the relative error is {error:.3g} at batch size "
-                f"{batch_size}, and the tolerance is {tolerance:g}. Nothing was written. Use a higher precision."
+                f"{batch_size}, and the tolerance is {tolerance:g}. Nothing was written. "
+                "Use a higher precision."
             )
         worst = max(worst, error)
     return {"error": float(f"{worst:.2g}"), "tolerance": tolerance}
@@ -55,5 +56,5 @@ def _check_output(name: str, spec: TensorSpec, result: np.ndarray, batch_size: i
         )
     if result.dtype.kind == "f" and not np.isfinite(result).all():
         raise ExportError(
-            f"{name} gives NaN or infinite values in {spec.name}. Nothing was written. Use a higher precision."
+            f"{name} gives NaN or infinity in {spec.name}. Nothing was written. Use a higher precision."
         )

@@ -1,98 +1,24 @@
 """Exports one variant of a suite network: build, convert, check, describe, and put in place."""
 
-import hashlib
 import sys
 import time
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from exporters import suite, torch_format
+from exporters import torch_format
 from exporters.agreement import TOLERANCES, Arrays, Runner, check_agreement
 from exporters.config import model_config, write_config
 from exporters.description import describe_network, flops_per_sample
 from exporters.errors import ExportError
-from exporters.names import PRECISIONS, PRECISIONS_OF, RUNTIMES, WEIGHTS, check_choice, variant_name
 from exporters.network import Network
 from exporters.repository import VERSION, check_replaceable, export_record, is_up_to_date, staged
+from exporters.variant import Variant, plan_variant
 from exporters.weights import CheckpointUnavailable, fetch_checkpoint, pretrained, seeded
-
-# Raise this when a change outside exporters/suite/ alters what an export contains.
-REVISION = 1
-
-
-@dataclass(frozen=True)
-class Variant:
-    """A request that has been checked and can be exported."""
-
-    network: str
-    skeleton: Network
-    runtime: str
-    precision: str
-    max_batch_size: int
-    weights: str
-    seed: int
-
-    @property
-    def name(self) -> str:
-        return variant_name(self.network, self.runtime, self.precision)
-
-    @property
-    def checkpoint(self) -> str | None:
-        return None if self.weights == "seeded" else getattr(self.skeleton.config, "checkpoint", None)
-
-    def recipe(self, checkpoint: str | None) -> dict[str, Any]:
-        """Everything that decides the export's contents."""
-        classes = {base for module in self.skeleton.modules() for base in type(module).__mro__}
-        modules = sorted({cls.__module__ for cls in classes if cls.__module__.startswith("exporters.suite.")})
-        code = b"".join(Path(sys.modules[module].__file__ or "").read_bytes() for module in modules)
-        return {
-            "revision": REVISION,
-            "code": hashlib.sha256(code).hexdigest(),
-            "name": self.name,
-            "config": asdict(self.skeleton.config),
-            "max_batch_size": self.max_batch_size,
-            "checkpoint": checkpoint,
-            "seed": self.seed,
-        }
 
 
 def export_model(name: str, *, repo: Path, **options: Any) -> str:
     """Export a suite network unless it is up to date, and return its served name. See `plan_variant`."""
     return export_variant(plan_variant(name, **options), Path(repo))
-
-
-def plan_variant(
-    name: str,
-    *,
-    runtime: str = "onnx",
-    precision: str = "fp32",
-    max_batch_size: int | None = None,
-    weights: str = "auto",
-    seed: int = 0,
-    settings: Mapping[str, Any] | None = None,
-) -> Variant:
-    """Check a request before any work. `settings` replace fields of the network's config."""
-    check_choice("runtime", runtime, RUNTIMES)
-    check_choice("precision", precision, PRECISIONS)
-    check_choice("kind of weights", weights, WEIGHTS)
-    skeleton = suite.skeleton(name, settings)
-    possible = [p for p in PRECISIONS_OF[runtime] if p in skeleton.precisions]
-    if precision not in possible:
-        raise ExportError(f"{name} has no {precision} variant on {runtime}. It has {', '.join(possible)}.")
-    if max_batch_size is None:
-        max_batch_size = skeleton.workload.batch_sizes[-1]
-    if not 0 < max_batch_size < 2**31:
-        raise ExportError(f"--max-batch-size is {max_batch_size}, but must be from 1 to {2**31 - 1}.")
-    if not 0 <= seed < 2**32:
-        raise ExportError(f"--seed is {seed}, but must be from 0 to {2**32 - 1}.")
-    variant = Variant(name, skeleton, runtime, precision, max_batch_size, weights, seed)
-    if weights == "pretrained" and variant.checkpoint is None:
-        raise ExportError(f"{name} has no pretrained weights. Pass --weights auto to seed them.")
-    return variant
 
 
 def export_variant(variant: Variant, repo: Path) -> str:
@@ -117,7 +43,7 @@ def export_variant(variant: Variant, repo: Path) -> str:
             source = seeded(variant.skeleton, variant.seed)
         run, facts = WRITERS[variant.runtime](variant, source, model_dir / VERSION)
         progress(name, "comparing with the FP32 source")
-        agreement = check_against_source(name, run, source, TOLERANCES[variant.precision], variant.seed)
+        agreement = _check(variant, run, source)
         description = {
             **describe_network(variant.network, source, variant.max_batch_size),
             **facts,
@@ -146,9 +72,7 @@ def export_variant(variant: Variant, repo: Path) -> str:
     return name
 
 
-def check_against_source(
-    name: str, run: Runner, source: Network, tolerance: float, seed: int
-) -> dict[str, float]:
+def _check(variant: Variant, run: Runner, source: Network) -> dict[str, float]:
     """Compare a variant with `source`, which moves to the GPU if there is one."""
     source.to(torch_format.check_device())
 
@@ -158,9 +82,10 @@ def check_against_source(
                 *(torch_format.as_tensors(arrays, source) for arrays in (inputs, outputs))
             )
 
-    rng = np.random.default_rng(seed)
-    batches = [source.example_inputs(size, rng) for size in source.check_batch_sizes]
-    return check_agreement(name, run, disagreement, batches, outputs=source.outputs, tolerance=tolerance)
+    batches, tolerance = variant.check_batches(), TOLERANCES[variant.precision]
+    return check_agreement(
+        variant.name, run, disagreement, batches, outputs=source.outputs, tolerance=tolerance
+    )
 
 
 def progress(name: str, message: str) -> None:
@@ -185,11 +110,23 @@ def _write_torch(variant: Variant, source: Network, version_dir: Path) -> tuple[
 
 def _write_onnx(variant: Variant, source: Network, version_dir: Path) -> tuple[Runner, dict[str, Any]]:
     # Imported here, so that the torch runtime works on a host without the ONNX packages.
-    from exporters import onnx_format, onnx_trace
+    from exporters import int8, onnx_format, onnx_trace
 
-    model = onnx_trace.to_onnx(source.in_precision(variant.precision))
+    facts: dict[str, Any] = {}
+    if variant.precision == "int8":
+        # ONNX Runtime's integer kernels need FP32 around them, and 8-bit weights overflow them on CPUs
+        # without VNNI.
+        rest, weight_bits = ("fp32", 7) if variant.runtime == "onnx" else ("fp16", 8)
+        model = onnx_trace.to_onnx(source.in_precision(rest))
+        samples = variant.calibration_samples()
+        origin = "synthetic" if variant.user_samples is None else "user"
+        progress(variant.name, f"calibrating on {len(samples)} {origin} samples")
+        int8.quantise(model, samples, scratch=version_dir, weight_bits=weight_bits)
+        facts["calibration"] = {"samples": len(samples), "source": origin}
+    else:
+        model = onnx_trace.to_onnx(source.in_precision(variant.precision))
     onnx_format.save(model, version_dir)
-    facts = {"weight_bytes": onnx_format.weight_bytes(model)}
+    facts["weight_bytes"] = onnx_format.weight_bytes(model)
     del model
     return onnx_format.runner(version_dir), facts
 

@@ -25,8 +25,8 @@ SUITE = tuple(FAMILY_OF)
 DEFAULT_MODELS = ("resnet50", "bert_base")
 
 PRECISIONS_OF = {
-    "onnx": ("fp32", "fp16"),
-    "tensorrt": ("fp32", "fp16"),
+    "onnx": ("fp32", "fp16", "int8"),
+    "tensorrt": ("fp32", "fp16", "int8"),
     "torch": ("fp32", "fp16"),
 }
 RUNTIMES = tuple(PRECISIONS_OF)

@@ -8,7 +8,7 @@ import onnxruntime
 
 from exporters.agreement import Arrays, Runner
 
-# Old enough for the ONNX Runtime in Triton's container (opset 26, IR 13) and for TensorRT's parser (opset 24).
+# Old enough for ONNX Runtime in Triton's container (opset 26, IR 13) and for TensorRT's parser (opset 24).
 # New enough to keep LayerNorm and GELU as single nodes, which matters in FP16.
 OPSET = 20
 IR_VERSION = 10

@@ -1,4 +1,4 @@
-"""Exports a decoder with its step as the body of an ONNX Loop, so that the graph holds one step, not hundreds."""
+"""Exports a decoder with its step as the body of an ONNX Loop, so that the graph holds the step once."""
 
 from collections.abc import Callable, Sequence
 

@@ -6,6 +6,7 @@ EXTRA_OF_MODULE = {
     "onnx_ir": "export",
     "onnxruntime": "export",
     "onnxscript": "export",
+    "PIL": "export",
     "safetensors": "export",
     "torch": "export",
     "transformers": "export",

@@ -104,7 +104,7 @@ class GPT2(Decoder):
         if config.decode_steps < 2 or config.sequence_length + config.decode_steps > config.positions:
             raise ExportError(
                 f"--sequence-length is {config.sequence_length} and --decode-steps is {config.decode_steps}, "
-                f"but GPT-2 needs at least 2 steps, and has {config.positions} positions for the two together."
+                f"but GPT-2 needs at least 2 steps, and has {config.positions} positions for both."
             )
         prompt = (config.sequence_length,)
         self.inputs = (TensorSpec("input_ids", "int32", prompt, low=0, high=config.vocabulary - 1),)
@@ -117,7 +117,7 @@ class GPT2(Decoder):
         x, cache = self.step.read(inputs[0])
         token = self.step.logits(x[:, -1]).argmax(1)
         position = torch.full((1,), self.config.sequence_length, device=x.device)
-        # The cache has its final length from the start: a loop's state cannot grow in TensorRT or a CUDA graph.
+        # The cache starts at its final length: a loop's state cannot grow in TensorRT or a CUDA graph.
         cache = [F.pad(entries, (0, 0, 0, self.steps)).contiguous() for entries in cache]
         return (token, position, *cache), (token.int()[:, None],)
 

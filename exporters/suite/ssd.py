@@ -131,7 +131,7 @@ class SSD(ImageNetwork):
         return boxes, run(self.class_heads, self.config.classes).softmax(1)
 
     def select(self, boxes: Tensor, probabilities: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Fast NMS (Bolya et al., 2019): any better box of the same class suppresses. Its shapes are fixed."""
+        """Fast NMS (Bolya et al., 2019): any better box of the same class suppresses. Shapes are fixed."""
         scores, labels = probabilities[:, 1:].max(1)
         scores, best = scores.topk(CANDIDATES)
         boxes, labels = take_boxes(boxes, best), labels.gather(1, best).int() + 1

@@ -66,7 +66,7 @@ class Step(nn.Module):
         self.attention = Attention(config)
         self.decoder_cell = LSTMCell(config.decoder_width + config.width, config.decoder_width)
         self.frame_and_gate = nn.Linear(config.decoder_width + config.width, MEL_BANDS + 1)
-        # The prenet's dropout stays on at inference. Its masks are drawn once, so that outputs can be compared.
+        # The prenet's dropout stays on at inference. Its masks are drawn once, so that runs agree.
         self.dropout = nn.Buffer(torch.empty(config.decode_steps, 2, config.prenet_width))
 
     def forward(self, state: Tensors, context: Tensors) -> tuple[Tensor, Tensors]:

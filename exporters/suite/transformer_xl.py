@@ -47,7 +47,7 @@ class Layer(nn.Module):
         self.up = nn.Linear(width, 4 * width)
         self.down = nn.Linear(4 * width, width)
         self.output_norm = nn.LayerNorm(width)
-        # Stands for this layer's inputs over the earlier text. It stays on the server, and no query changes it.
+        # Stands for this layer's inputs over the earlier text. It stays on the server, unchanged.
         self.memory = nn.Buffer(torch.empty(config.memory_length, width))
 
     def split_heads(self, x: Tensor) -> Tensor:

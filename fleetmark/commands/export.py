@@ -6,17 +6,23 @@ import shlex
 import sys
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from exporters.errors import ExportError
 from exporters.names import DEFAULT_MODELS, PRECISIONS, RUNTIMES, SUITE, WEIGHTS, check_choice
 from exporters.own import flags as own_flags
 from exporters.own import is_own_model
 
+if TYPE_CHECKING:
+    from exporters.variant import Variant
+
 DEFAULT_REPO = Path("model_repo")
 # Each flag sets the field of that name in the networks that have it as an option.
 SETTINGS = {
     "sequence_length": "length of one input sample, in tokens or mel frames",
+    "decode_steps": "tokens or mel frames that gnmt, gpt2 and tacotron2 generate",
+    "memory_length": "earlier tokens that Transformer-XL attends to",
+    "max_table_rows": "cap on each of DLRM's 26 tables",
 }
 
 
@@ -42,27 +48,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--weights", choices=WEIGHTS, default="auto", help="auto: pretrained if they can be had, else seeded")
     add("--seed", type=int, default=0, metavar="N", help="of seeded weights and check inputs (default: 0)")
+    add(
+        "--calibration",
+        type=Path,
+        metavar="PATH",
+        help="samples for INT8: an .npz file or a folder of images",
+    )
     for setting, meaning in SETTINGS.items():
         add(_flag(setting), type=int, metavar="N", help=meaning)
     own_flags.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    words = args.models or (SUITE if args.list else DEFAULT_MODELS)
+    if args.list:
+        return _list(args)
+    words = args.models or DEFAULT_MODELS
     models = _models([word for word in words if not is_own_model(word)])
     runtimes = _choices("runtime", args.runtime, RUNTIMES)
     precisions = _choices("precision", args.precision, PRECISIONS)
+    if args.calibration and "int8" not in precisions:
+        raise ExportError("--calibration is for INT8. Add --precision int8.")
     own_models = own_flags.plan_own_models(args, list(filter(is_own_model, words)), runtimes, precisions)
     settings = _settings(args, models, ("sequence_length",) if own_models else ())
 
-    from exporters.export import export_variant, plan_variant
+    from exporters.export import export_variant
     from exporters.repository import check_replaceable
 
-    options = {"max_batch_size": args.max_batch_size, "weights": args.weights, "seed": args.seed}
-    variants = [
-        plan_variant(model, runtime=runtime, precision=precision, settings=settings[model], **options)
-        for model, runtime, precision in product(models, runtimes, precisions)
-    ]
+    variants = _plan(args, settings, runtimes, precisions)
     for variant in variants:
         check_replaceable(args.repo, variant.name)
     names = [export_variant(variant, args.repo) for variant in variants]
@@ -71,6 +83,45 @@ def main(args: argparse.Namespace) -> int:
     repo = "" if args.repo == DEFAULT_REPO else f" --repo {shlex.quote(str(args.repo))}"
     print(f"Next: fleetmark run{repo} --model {names[0]}", file=sys.stderr)
     return 0
+
+
+def _list(args: argparse.Namespace) -> int:
+    models = _models(args.models or SUITE)
+
+    from exporters import listing
+    from exporters.suite import skeleton
+
+    entries = [
+        listing.entry(model, skeleton(model, given)) for model, given in _settings(args, models, ()).items()
+    ]
+    print(json.dumps(entries, indent=2) if args.format == "json" else listing.table(entries))
+    return 0
+
+
+def _plan(
+    args: argparse.Namespace, settings: dict[str, dict[str, Any]], runtimes: list[str], precisions: list[str]
+) -> list["Variant"]:
+    """Check every combination. Those that do not exist are skipped, unless a named model then has none."""
+    from exporters.variant import NoSuchVariant, plan_variant
+
+    options = {key: getattr(args, key) for key in ("max_batch_size", "weights", "seed", "calibration")}
+    variants, missing = [], []
+    for model, given in settings.items():
+        planned = len(variants)
+        for runtime, precision in product(runtimes, precisions):
+            try:
+                variants.append(
+                    plan_variant(model, runtime=runtime, precision=precision, settings=given, **options)
+                )
+            except NoSuchVariant as error:
+                missing.append(error)
+        if len(variants) == planned and "all" not in args.models:
+            raise missing[-1]
+    if missing and not variants:
+        raise missing[0]
+    for reason in missing:
+        print(f"skipped: {reason}", file=sys.stderr)
+    return variants
 
 
 def _flag(setting: str) -> str:
