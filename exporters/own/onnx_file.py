@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxruntime
 from google.protobuf.message import DecodeError
@@ -29,6 +30,7 @@ TRIAL_SIZES = (64, 224)
 # A sample's outputs may move this much with its neighbours (dynamic quantisation does that) and still batch.
 NEIGHBOUR_TOLERANCE = 0.1
 QUANTISED_OPS = {"DequantizeLinear", "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
+NOT_TENSORS = ("map_type", "optional_type", "sequence_type")
 LOG_FATAL_ONLY = 4
 
 
@@ -37,6 +39,7 @@ class OnnxFile:
         self.name = path.stem
         self._path, self._options = path, options
         self._model = _read(path)
+        self._files = [path, *sorted({Path(tensor.path) for _, tensor in _external_tensors(self._model)})]
         self.precision = _stored_precision(self._model)
 
         values = {str(value.name): value for value in self._model.graph.inputs}
@@ -56,7 +59,7 @@ class OnnxFile:
 
     def identity(self) -> Any:
         digests = []
-        for path in [self._path, *_data_files(self._model)]:
+        for path in self._files:
             with path.open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").hexdigest())
         return digests
@@ -65,14 +68,6 @@ class OnnxFile:
         graph = self._model.graph
         session = self._open()
         declared = {tensor.name: tensor.shape for tensor in session.get_outputs()}
-        for value in list(graph.outputs):
-            if not next(t.type for t in session.get_outputs() if t.name == value.name).startswith("tensor("):
-                progress(self.name, f"leaving out the output {value.name}: Triton carries only tensors")
-                graph.outputs.remove(value)
-        if not graph.outputs:
-            raise ExportError(
-                f"{self._path} has no output that is a tensor, and Triton carries only tensors."
-            )
         run = self._runner(session)
         draw = self._working_inputs(run)
 
@@ -100,6 +95,7 @@ class OnnxFile:
         for value, spec in zip(graph.outputs, outputs, strict=True):
             # Files often declare less, or other, than they give, and Triton holds them to it.
             value.shape = ir.Shape([None if size == -1 else size for size in (-1,) * batched + spec.shape])
+        _map_external_data(self._model)
         return Original(self._model, inputs, outputs, batched, examples, description, repeatable)
 
     def _open(self) -> onnxruntime.InferenceSession:
@@ -165,18 +161,25 @@ class OnnxFile:
 
 def _read(path: Path) -> ir.Model:
     try:
-        model = ir.load(path, format="protobuf")
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        for output in [
+            value for value in proto.graph.output if value.type.WhichOneof("value") in NOT_TENSORS
+        ]:
+            progress(path.stem, f"leaving out the output {output.name}: Triton carries only tensors")
+            proto.graph.output.remove(output)
+        model = ir.serde.deserialize_model(proto)
     except OSError as error:
         raise ExportError(f"cannot read {path}: {error.strerror}.") from error
     except (DecodeError, ir.serde.SerdeError, ValueError) as error:
         raise ExportError(f"{path} is not an ONNX model, or is damaged ({error}).") from error
+    ir.external_data.set_base_dir(model.graph, path.parent)
     # Old files list their weights among the inputs.
     RemoveInitializersFromInputsPass()(model)
     # From here on, all weights are initializers.
     LiftConstantsToInitializersPass(size_limit=0)(model)
     if not model.graph.inputs or not model.graph.outputs:
-        raise ExportError(f"{path} is not an ONNX model with inputs and outputs.")
-    for tensor in _external_tensors(model):
+        raise ExportError(f"{path} is not an ONNX model with tensors as its inputs and outputs.")
+    for _, tensor in _external_tensors(model):
         location = Path(tensor.location)
         if location.is_absolute() or ".." in location.parts:
             raise ExportError(f"{path} keeps weights in {location}, but they must lie in its own folder.")
@@ -188,13 +191,28 @@ def _read(path: Path) -> ir.Model:
     return model
 
 
-def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
-    tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
-    return [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
+def _external_tensors(model: ir.Model) -> list[tuple[ir.Value, ir.ExternalTensor]]:
+    values = (value for graph in model.graphs() for value in graph.initializers.values())
+    return [
+        (value, value.const_value) for value in values if isinstance(value.const_value, ir.ExternalTensor)
+    ]
 
 
-def _data_files(model: ir.Model) -> list[Path]:
-    return sorted({Path(tensor.path) for tensor in _external_tensors(model)})
+def _map_external_data(model: ir.Model) -> None:
+    """Make the weights ordinary tensors, so that no saved graph points back to the user's files."""
+    for value, tensor in _external_tensors(model):
+        # The location is checked already. Hugging Face's cache makes it a link, which onnx_ir would refuse.
+        file = Path(tensor.path).resolve()
+        mapped = ir.ExternalTensor(
+            file.name,
+            tensor.offset,
+            tensor.length,
+            tensor.dtype,
+            shape=tensor.shape,
+            name=str(value.name),
+            base_dir=file.parent,
+        )
+        value.const_value = ir.Tensor(mapped.numpy(), tensor.dtype, name=value.name)
 
 
 def _stored_precision(model: ir.Model) -> str:
