@@ -49,7 +49,7 @@ def main() -> int:
         try:
             size_bytes = build(args.repo / name, builder)
             print(f"{name:<40}{time.monotonic() - started_s:>8.0f}{size_bytes / 1e6:>11,.0f}", flush=True)
-        except ExportError as error:
+        except (ExportError, RuntimeError, ValueError) as error:
             failures += 1
             print(f"{name:<40}FAILED: {error}", flush=True)
     return 1 if failures else 0

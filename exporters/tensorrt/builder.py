@@ -74,10 +74,7 @@ def error_log(trt: ModuleType) -> Any:
 def _optimization_profile(builder: Any, profile: Profile) -> Any:
     result = builder.create_optimization_profile()
     for name, shapes in profile.items():
-        try:
-            result.set_shape(name, *(shapes[point] for point in PROFILE_POINTS))
-        except (RuntimeError, ValueError) as error:
-            raise ExportError(f"the profile of {name} is {shapes}, but needs min <= opt <= max.") from error
+        result.set_shape(name, *(shapes[point] for point in PROFILE_POINTS))
     return result
 
 

@@ -98,7 +98,7 @@ def ensure_engine(folder: Path, builder: Builder) -> dict[str, Any]:
 def read_profile(folder: Path) -> Profile:
     path = folder / PROFILE_FILE
     try:
-        return {
+        profile = {
             name: {point: [int(size) for size in shapes[point]] for point in PROFILE_POINTS}
             for name, shapes in json.loads(path.read_text()).items()
         }
@@ -107,12 +107,22 @@ def read_profile(folder: Path) -> Profile:
             f'{path} must give a "min", "opt" and "max" shape for each input ({error!r}). '
             "Mend it, or export the model again."
         ) from error
+    for name, shapes in profile.items():
+        ranks = set(map(len, shapes.values()))
+        if len(ranks) > 1 or not all(
+            0 < low <= best <= high for low, best, high in zip(*shapes.values(), strict=True)
+        ):
+            raise ExportError(
+                f"{path} gives {name} {shapes}, but each axis needs min <= opt <= max, above 0."
+            )
+    return profile
 
 
 def _build(folder: Path, builder: Builder) -> None:
     started_s = time.monotonic()
     source_sha256 = _source_sha256(folder)
     partial = folder / f"{ENGINE_FILE}.partial"
+    partial.unlink(missing_ok=True)  # A killed build may have left one.
     try:
         builder.build(
             graph_path(folder), read_profile(folder), partial, _timing_cache(folder, builder.target)

@@ -58,7 +58,9 @@ class Container:
         return folder
 
     def add_tensorrt(self, name):
-        return self.add(name, 'backend: "tensorrt"', ("model.onnx/model.onnx", "model.onnx/model.data", "profile.json"))
+        return self.add(
+            name, 'backend: "tensorrt"', ("model.onnx/model.onnx", "model.onnx/model.data", "profile.json")
+        )
 
     def start(self, *options, **variables):
         environment = {"PATH": self.root / "bin", "BUILDS": self.root / "builds"}
