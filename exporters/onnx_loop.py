@@ -73,7 +73,10 @@ def _append_loop(
     _move_initializers(body, graph, keep=ir.DataType.INT64)
     index = ir.val("loop.index", ir.DataType.INT64, [])
     go_on = ir.val("loop.go_on", ir.DataType.BOOL, [])
-    carried, results = list(body.inputs), [go_on, *body.outputs]
+    # A constant, not `go_on` passed through: TensorRT does not define that input in a loop with no condition.
+    always = ir.val("loop.always", ir.DataType.BOOL, [], const_value=ir.tensor(np.array(True)))
+    body.register_initializer(always)
+    carried, results = list(body.inputs), [always, *body.outputs]
     body.inputs.clear()
     body.inputs.extend([index, go_on, *carried])
     body.outputs.clear()
