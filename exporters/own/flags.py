@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -67,7 +68,7 @@ def plan_own_models(
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, sizes = _named_numbers(text, int)
+    name, sizes = _named_numbers(text, int, "[,x]")
     if not sizes or min(sizes) < 1 or math.prod(sizes) > MAX_ELEMENTS:
         raise ExportError(
             f"--shape is {text!r}, but must be a name and sizes above 0, such as image:3,224,224, "
@@ -77,7 +78,7 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 
 def _range(text: str) -> tuple[str, tuple[float, float]]:
-    name, ends = _named_numbers(text, float)
+    name, ends = _named_numbers(text, float, ",")
     if len(ends) != 2 or not all(map(math.isfinite, ends)):
         raise ExportError(
             f"--input-range is {text!r}, but must be a name and two numbers, such as ids:0,30521."
@@ -85,9 +86,11 @@ def _range(text: str) -> tuple[str, tuple[float, float]]:
     return name, (ends[0], ends[1])
 
 
-def _named_numbers(text: str, number: Callable[[str], Number]) -> tuple[str, tuple[Number, ...]]:
+def _named_numbers(
+    text: str, number: Callable[[str], Number], separator: str
+) -> tuple[str, tuple[Number, ...]]:
     name, _, numbers = text.rpartition(":")  # A name may hold colons too.
     try:
-        return name, tuple(map(number, numbers.split(","))) if name else ()
+        return name, tuple(map(number, re.split(separator, numbers))) if name else ()
     except ValueError:
         return name, ()

@@ -1,6 +1,7 @@
 """Turns a Hugging Face image classifier or text encoder into a graph."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,8 @@ class HuggingFaceModel:
         try:
             self._config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=False)
         except (OSError, ValueError, ImportError) as error:
+            if "timm" in str(error):
+                raise self._unsupported("it is in timm's format, not that of transformers") from error
             raise self._unsupported(_first_line(error)) from error
         architecture = (self._config.architectures or [self._config.model_type])[0]
         self._head = next((head for head in (IMAGE_HEAD, *TEXT_OUTPUTS) if head in architecture), "")
@@ -201,6 +204,8 @@ class HuggingFaceModel:
                     f"{self._location} has no {file}. Name an .onnx file, or a folder from save_pretrained."
                 )
             return Path(self._location, file)
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", self._location):
+            raise ExportError(f"there is no file or folder {self._location}, and a model id is OWNER/NAME.")
         try:
             return fetch_checkpoint(self._location, file)
         except ExportError as error:
@@ -208,7 +213,7 @@ class HuggingFaceModel:
 
     def _unsupported(self, cause: str) -> ExportError:
         return ExportError(
-            f"{self._location} is not an image classifier or text encoder that can be exported ({cause}). "
+            f"{self._location} cannot be exported as an image classifier or text encoder ({cause}). "
             "Convert it to ONNX yourself, and export that file."
         )
 

@@ -72,6 +72,10 @@ def test_other_models_and_pickled_weights_are_refused(tmp_path, export, config, 
     assert not export.repo.exists()
 
 
+def test_a_missing_folder_is_not_taken_for_a_model_id(tmp_path, export):
+    assert "there is no file or folder" in export(tmp_path / "missing", refused=True)
+
+
 def test_a_head_that_the_checkpoint_lacks_is_not_made_up(tmp_path, export):
     transformers.BertModel(transformers.BertConfig(**TEXT)).save_pretrained(tmp_path)
     path = tmp_path / "config.json"

@@ -103,7 +103,7 @@ def test_free_dimensions_stay_free_unless_stated_and_tensorrt_needs_them(tmp_pat
     export(path)
     assert dims(read_config(export.repo / "m").input) == {"x": [-1, 4]}
     assert "Add: --shape x:" in export(path, "--runtime", "tensorrt", refused=True)
-    (name,) = export(path, "--runtime", "tensorrt", "--shape", "x:9,4")
+    (name,) = export(path, "--runtime", "tensorrt", "--shape", "x:9x4")
     config = read_config(export.repo / name)
     assert (dims(config.input), dims(config.output)) == ({"x": [9, 4]}, {"y": [9, 4]})
 
@@ -242,7 +242,7 @@ def test_neither_a_suite_name_nor_a_foreign_model_is_taken(tmp_path, scorer, exp
         ("--name resnet50", "a suite model's"),
         ("--runtime torch", "use onnx or tensorrt"),
         ("--shape x:0", "sizes above 0"),
-        ("--shape x:3x4", "sizes above 0"),
+        ("--shape x:three", "sizes above 0"),
         ("--shape x:7", "the graph has [-1, 6]"),
         ("--shape itme:1", "Did you mean item?"),
         ("--input-range x:nan,1", "two numbers"),
