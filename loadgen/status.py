@@ -67,10 +67,17 @@ def is_gatekeeping(status: int) -> bool:
     return as_http(status) in (401, 403, 413, 429)
 
 
+def is_about_size(status: int, message: str) -> bool:
+    """Whether a smaller batch might succeed."""
+    return status == 413 or any(
+        words in message.lower() for words in ("out of memory", "larger than max", "exceeds the maximum")
+    )
+
+
 def explain(status: int, message: str = "") -> str:
     """Name a failure, quote the server and say what to do."""
     quoted = f" ({message})" if message else ""
     if "out of memory" in message.lower():
         return f"{name(status)}{quoted}. This batch size does not fit in the server's memory."
-    too_large = "larger than max" in message  # gRPC has one status for both quotas and sizes
+    too_large = is_about_size(status, message)  # gRPC has one status for both quotas and sizes
     return f"{name(status)}{quoted}. {_ADVICE.get(413 if too_large else as_http(status), '')}".rstrip()

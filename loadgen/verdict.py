@@ -1,22 +1,27 @@
-"""Whether a Server run kept its latency bound, by LoadGen's rules."""
+"""The verdict on a run, by LoadGen's rules, and whether the server or the generator is to blame."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from loadgen import job, status
+from loadgen.job import Outcome
 from loadgen.percentiles import misses_allowed, queries_needed
 from loadgen.records import Records
-from loadgen.status import OK
 
 VALID = "valid"
 INVALID = "invalid"
 GENERATOR_LIMITED = "generator_limited"
+SATURATED_CPU = 0.9
+REMEDY = "Add workers with --processes N, or run them on other machines, away from the server's cores."
+Verdict = tuple[str, list[str]]
 
 
 @dataclass(frozen=True)
 class Bound:
     latency_ms: float
     percentile: float
+    source: str | None = None  # "mlperf", "fleetmark" or "user"
 
     @property
     def latency_ns(self) -> int:
@@ -55,5 +60,83 @@ def tally(records: Records, bound: Bound, model: int = 0, *, excused_ns: int | N
     """Count one model's misses. With `excused_ns`, time each query from its send, less that much."""
     start, limit_ns = (records.due, 0) if excused_ns is None else (records.sent, excused_ns)
     chosen = records.model == model
-    missed = (records.done - start > bound.latency_ns + limit_ns) | (records.status != OK)
+    missed = (records.done - start > bound.latency_ns + limit_ns) | (records.status != status.OK)
     return Tally(bound, int(np.count_nonzero(chosen)), int(np.count_nonzero(missed & chosen)))
+
+
+def judge_server(outcome: Outcome, bounds: list[Bound], names: list[str]) -> Verdict:
+    """A failed query is a miss like any other. In a mix, one model that fails fails all."""
+    records = outcome.records
+    tallies = [tally(records, bound, model) for model, bound in enumerate(bounds)]
+    labels = [f"{name}: " if len(names) > 1 else "" for name in names]
+    reasons = [label + t.reason() for label, t in zip(labels, tallies, strict=True) if not t.passed]
+    faults = _faults(outcome)
+    if not reasons and not faults:
+        return VALID, []
+    reasons += faults + failures(outcome)
+    if cause := _generators_fault(outcome, bounds):
+        return GENERATOR_LIMITED, [f"{cause} {REMEDY}", *reasons]
+    return INVALID, reasons
+
+
+def judge_closed_loop(outcome: Outcome, *, saturating: bool, problems: list[str]) -> Verdict:
+    """Any failed query makes the point invalid. `saturating` is for Offline, where a busy core sets the rate."""
+    if reasons := failures(outcome) + _faults(outcome) + problems:
+        return INVALID, reasons
+    if saturating and outcome.cpu >= SATURATED_CPU:
+        return GENERATOR_LIMITED, [
+            f"A worker used {outcome.cpu:.0%} of its core, so the server may do more. {REMEDY}"
+        ]
+    return VALID, []
+
+
+def failures(outcome: Outcome) -> list[str]:
+    """One sentence for each kind of failed query."""
+    codes = outcome.records.status
+    kinds, counts = np.unique(codes[codes != status.OK], return_counts=True)
+    return [
+        f"{count:,} of {len(codes):,} queries failed: {status.explain(code, outcome.message(code))}"
+        for code, count in zip(kinds.tolist(), counts.tolist(), strict=True)
+    ]
+
+
+def _faults(outcome: Outcome) -> list[str]:
+    """What makes a run invalid whatever its latencies: an early end, or wrong answers."""
+    faults = []
+    if report := outcome.stopped:
+        cause = {
+            job.BACKLOG: f"{report.stop_detail}. The server does not keep up, or that limit is too low",
+            job.BEHIND: "the generator fell far behind its schedule",
+            job.ERRORS: "every query was failing",
+            job.HOPELESS: "it could no longer pass",
+            job.WORKER_LOST: f"a worker was lost ({report.stop_detail}), and its share of the load with it",
+        }[report.stopped or ""]
+        faults.append(f"The run ended early: {cause}.")
+    if differing := sum(report.differing for report in outcome.reports):
+        checked = sum(report.checked for report in outcome.reports)
+        example = next(report.difference for report in outcome.reports if report.differing)
+        faults.append(
+            f"{differing:,} of {checked:,} answers checked differ from the idle server's: {example}. "
+            "If the model's arithmetic varies that much with the batch, raise --tolerance."
+        )
+    return faults
+
+
+def _generators_fault(outcome: Outcome, bounds: list[Bound]) -> str | None:
+    records, stopped = outcome.records, outcome.stopped and outcome.stopped.stopped
+    if stopped in (job.ERRORS, job.WORKER_LOST) or any(report.differing for report in outcome.reports):
+        return None
+
+    def server_kept_bound(excused_ns: int) -> bool:
+        tallies = [tally(records, bound, model, excused_ns=excused_ns) for model, bound in enumerate(bounds)]
+        # A run cut short cannot prove a percentile, but it can show that the server missed nothing.
+        return all(t.passed or (stopped and not t.misses) for t in tallies)
+
+    # A busy worker also reads answers late, by at most two turns of its loop. Whatever latency is left after
+    # that is the server's own, which keeps a stalled server from being blamed on the generator it overworks.
+    if outcome.cpu >= SATURATED_CPU and server_kept_bound(2 * max(r.lag_ns for r in outcome.reports)):
+        return f"A worker used {outcome.cpu:.0%} of its core and could not keep the schedule."
+    if stopped != job.BACKLOG and server_kept_bound(0):
+        late_ms = int((records.sent - records.due).max(initial=0)) / 1e6
+        return f"The server kept the bound, but the generator sent up to {late_ms:,.1f} ms late."
+    return None

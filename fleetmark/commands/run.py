@@ -1,0 +1,40 @@
+"""`fleetmark run`: measure a running server, or export, serve and measure in one go."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from loadgen.options import add_flags, flag_values
+
+DEFAULT_REPO = Path("model_repo")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("plan", nargs="?", metavar="PLAN", help="a TOML plan, or the name of a bundled one")
+    add_flags(parser, locust=False)
+    parser.add_argument(
+        "--repo",
+        type=Path,
+        metavar="DIR",
+        help=f"without --url, the models to serve (default: {DEFAULT_REPO})",
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    from fleetmark.measure import measure
+    from loadgen import results
+    from loadgen.plan import make_steps
+    from loadgen.table import format_summary
+
+    flags = flag_values(args, locust=False)
+    has_subject = args.repo or flags.keys() & {"url", "model", "mix"}
+    steps = make_steps(args.plan or (None if has_subject else "quick"), flags)
+    folder = results.choose_folder(args.out or None, args.resume)
+    try:
+        return measure(steps, args.repo or DEFAULT_REPO, folder)
+    finally:
+        if (folder / results.SUMMARY).exists():
+            print(file=sys.stderr)
+            print(format_summary(results.read_summary(folder)), flush=True)
+            print(f"Results are in {folder}", file=sys.stderr)
+        results.remove_if_empty(folder)

@@ -1,0 +1,141 @@
+"""Runs steps through Locust, on the user's server or on an embedded Triton started for them."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+import loadgen
+from fleetmark.stage import Stage, plan_stage
+from loadgen import results
+from loadgen.errors import EXIT_INTERRUPTED, EXIT_INVALID, EXIT_NOTHING_DONE, EXIT_VALID, FleetmarkError
+from loadgen.plan import STEPS_VARIABLE, Step, dump_steps
+
+LOOPBACK = "127.0.0.1"
+PR_SET_PDEATHSIG = 1
+
+
+def measure(steps: list[Step], repo: Path, folder: Path) -> int:
+    """Add the steps' points to a results folder, and return the exit status. Finished points are skipped."""
+    stages = [plan_stage(step.options, repo) for step in steps]  # refuses bad input before any export
+    runs = groupby(zip(steps, stages, strict=True), lambda pair: (pair[1], pair[0].options.processes))
+    statuses = []
+    for (stage, processes), pairs in runs:
+        group = [step for step, _ in pairs]
+        if stage is None:
+            statuses.append(run_locust(group, folder, processes))
+        elif not _finished(group, folder):
+            statuses.append(_run_embedded(group, stage, folder, processes))
+    points = _points(folder)
+    status = results.exit_status(points)
+    return EXIT_INVALID if status == EXIT_VALID and any(statuses) else status
+
+
+def run_locust(steps: list[Step], folder: Path, processes: int | None = None) -> int:
+    """Run the locustfile that a user would name for the first step, with these steps as its plan."""
+    locustfile = Path(loadgen.__file__).with_name(f"{steps[0].options.scenario}.py".replace("-", "_"))
+    # Locust puts the working directory on the path, where the user may have packages with our names.
+    launcher = "import sys, loadgen; from locust.main import main; sys.argv[0] = 'locust'; main()"
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        launcher,
+        "-f",
+        str(locustfile),
+        "--headless",
+        "--loglevel",
+        "ERROR",
+    ]
+    command += [f"--out={folder}", "--resume"]
+    if processes and processes > 1:
+        port = str(_free_port())
+        command += ["--processes", str(processes), "--master-bind-host", LOOPBACK, "--master-host", LOOPBACK]
+        command += ["--master-bind-port", port, "--master-port", port]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LOCUST_")}
+    environment[STEPS_VARIABLE] = dump_steps(steps)
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_import_root(), os.environ.get("PYTHONPATH")]))
+    # In a session of its own, Ctrl-C reaches Locust once and in order: from here, master first.
+    with subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=_end_with_parent,
+    ) as locust:
+        try:
+            status = locust.wait()
+        finally:
+            _stop(locust)
+    if status == EXIT_INTERRUPTED:
+        raise KeyboardInterrupt
+    if status not in (EXIT_VALID, EXIT_INVALID, EXIT_NOTHING_DONE):
+        raise FleetmarkError(f"Locust ended with status {status}. Add --resume to finish the run.")
+    return status
+
+
+def _run_embedded(steps: list[Step], stage: Stage, folder: Path, processes: int | None) -> int:
+    try:
+        with stage.serving() as server:
+            served = []
+            for step in steps:
+                url = server.grpc_url if step.options.protocol == "grpc" else server.http_url
+                options = replace(stage.naming(step.options), url=[url], metrics_url=[server.metrics_url])
+                served.append(replace(step, options=options))
+            return run_locust(served, folder, processes)
+    except FleetmarkError as error:
+        if not _points(folder):
+            raise
+        print(f"fleetmark: {error}", file=sys.stderr)  # one model that cannot be served does not end a suite
+        return EXIT_NOTHING_DONE
+
+
+def _points(folder: Path) -> list[results.Json]:
+    return results.read_summary(folder)["points"] if (folder / results.SUMMARY).exists() else []
+
+
+def _finished(steps: list[Step], folder: Path) -> bool:
+    """Whether --resume has nothing left to do here, which spares loading the model."""
+    keys = {point.get("key") for point in _points(folder)}
+    return all(
+        step.options.batch_sizes
+        and all(
+            step.key(size, n) in keys for size in step.options.batch_sizes for n in range(step.options.repeat)
+        )
+        for step in steps
+    )
+
+
+def _import_root() -> str | None:
+    """The checkout, when Fleetmark runs from one without being installed."""
+    root = Path(loadgen.__file__).parent.parent
+    return str(root) if (root / "pyproject.toml").exists() else None
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+def _end_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _stop(locust: subprocess.Popen[bytes]) -> None:
+    """Let Locust clean up, then end whatever is left of its session, workers included."""
+    try:
+        locust.terminate()
+        locust.wait(30)
+    except subprocess.TimeoutExpired:
+        pass
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(locust.pid, signal.SIGKILL)

@@ -1,0 +1,117 @@
+"""What the embedded server must hold for a step: which models, exported if missing, on which GPUs."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from exporters.names import SUITE, check_model_name, parse_variant, variant_name
+from fleetmark.embedded import EmbeddedTriton, default_runtime, detect_gpus, embedded_triton, require_linux
+from fleetmark.embedded.repository import list_models
+from loadgen.errors import FleetmarkError, did_you_mean
+from loadgen.options import Options
+
+
+@dataclass(frozen=True)
+class Stage:
+    repo: Path
+    served: dict[str, str]  # the name that was asked for, and the variant that is served for it
+    gpus: list[int] | None
+
+    @contextmanager
+    def serving(self) -> Iterator[EmbeddedTriton]:
+        names = list(self.served.values())
+        for name in names:
+            if name not in _models_in(self.repo):
+                _export(name, self.repo)
+        print(f"Starting Triton with {', '.join(names)}", file=sys.stderr)
+        with embedded_triton(self.repo, names, gpus=self.gpus) as server:
+            yield server
+
+    def naming(self, options: Options) -> Options:
+        """The same options, with each model called by its served name."""
+
+        def renamed(values: dict[str, float]) -> dict[str, float]:
+            return {self.served.get(name, name): value for name, value in values.items()}
+
+        latency_ms = (
+            renamed(options.latency_ms) if isinstance(options.latency_ms, dict) else options.latency_ms
+        )
+        options = replace(options, runtime=None, precision=None, latency_ms=latency_ms)
+        return (
+            replace(options, mix=renamed(options.mix))
+            if options.mix
+            else replace(options, model=[*self.served.values()])
+        )
+
+
+def plan_stage(options: Options, repo: Path) -> Stage | None:
+    """Return None for a step that measures the user's own server."""
+    if options.url:
+        if options.gpus is not None or options.sweep_gpus:
+            raise FleetmarkError(
+                "--gpus and --sweep-gpus choose the embedded server's GPUs, and cannot go with --url. "
+                "To record how many GPUs your server has, use --gpu-count."
+            )
+        return None
+    require_linux()
+    present = _models_in(repo)
+    asked = list(options.mix or options.model or present)
+    if not (options.mix or options.model) and len(asked) != 1:
+        choices = f"{repo} holds {', '.join(present)}" if present else f"The suite has {', '.join(SUITE)}"
+        raise FleetmarkError(f"choose a model with --model. {choices}.")
+    gpus = _gpus(options)
+    return Stage(repo, {name: _variant(name, options, present, gpus) for name in asked}, gpus)
+
+
+def _models_in(repo: Path) -> list[str]:
+    return list(list_models(repo)) if repo.is_dir() else []
+
+
+def _gpus(options: Options) -> list[int] | None:
+    if not options.sweep_gpus:
+        return options.gpus
+    available = options.gpus if options.gpus is not None else list(range(len(detect_gpus())))
+    if options.sweep_gpus[0] > len(available):
+        raise FleetmarkError(
+            f"--sweep-gpus asks for {options.sweep_gpus[0]} GPUs, and there are {len(available)}."
+        )
+    return available[: options.sweep_gpus[0]]
+
+
+def _variant(name: str, options: Options, present: list[str], gpus: list[int] | None) -> str:
+    check_model_name(name)
+    if options.runtime or options.precision or name in SUITE:
+        runtime = (
+            options.runtime[0]
+            if options.runtime
+            else "onnx"
+            if gpus == [] or name not in SUITE
+            else default_runtime()
+        )
+        name = variant_name(name, runtime, options.precision[0] if options.precision else "fp32")
+    if name not in present and parse_variant(name) is None:
+        known = list(dict.fromkeys([*present, *SUITE]))
+        raise FleetmarkError(
+            f"there is no model {name!r} in the repository or the suite. The choices are {', '.join(known)}."
+            f"{did_you_mean(name, known)} `fleetmark export` adds your own."
+        )
+    return name
+
+
+def _export(name: str, repo: Path) -> None:
+    """In a process of its own, so that PyTorch's memory and threads are gone before anything is measured."""
+    variant = parse_variant(name)
+    assert variant, "plan_stage lets only the suite's names be missing"
+    network, runtime, precision = variant
+    command = [sys.executable, "-m", "fleetmark", "export", network, f"--runtime={runtime}"]
+    command += [f"--precision={precision}", f"--repo={repo}"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as export:
+        try:
+            status = export.wait()
+        finally:
+            export.terminate()
+    if status:
+        raise FleetmarkError(f"{name} could not be exported.")

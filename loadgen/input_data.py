@@ -1,0 +1,218 @@
+"""--input-data: the user's own samples, from .npy, .npz, a folder of images or perf_analyzer's JSON."""
+
+import base64
+import json
+import math
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
+
+from loadgen.errors import FleetmarkError, did_you_mean
+from loadgen.inputs import POOL_BYTES, Arrays, array_bytes, is_float
+from loadgen.job import Tensor
+from loadgen.model import Model, fits
+from loadgen.textfile import read_text
+
+MAX_SAMPLES = 16_384
+MAX_ARCHIVE_BYTES = 8 * 2**30
+IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+# How many samples a source has, and how to read one.
+Source = tuple[int, Callable[[int], dict[str, Any]]]
+
+
+def load_samples(path: Path, model: Model, shapes: dict[str, list[int]], seed: int) -> list[Arrays]:
+    """Read samples in a seeded random order, as many as a worker's pool can hold."""
+    if not path.exists():
+        raise FleetmarkError(f"--input-data is {str(path)!r}, which does not exist.")
+    readers = {".npy": _arrays, ".npz": _arrays, ".json": _perf_analyzer}
+    reader = _images if path.is_dir() else readers.get(path.suffix.lower())
+    if reader is None:
+        raise FleetmarkError(f"--input-data is {path}, but must be .npy, .npz, .json or a folder of images.")
+    inputs = {t.name: Tensor(t.name, t.datatype, shapes.get(t.name, t.shape), t.values) for t in model.inputs}
+    try:
+        count, read = reader(path, inputs, model)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise FleetmarkError(f"cannot use {path}: {error}.") from None
+    if not count:
+        raise FleetmarkError(f"{path} holds no samples.")
+    samples: list[Arrays] = []
+    size = 0
+    for index in np.random.default_rng(seed).permutation(count)[:MAX_SAMPLES]:
+        try:
+            sample = _checked(read(int(index)), inputs, model)
+            if samples and sample.keys() != samples[0].keys():
+                raise ValueError("it has other inputs than the rest, and every sample needs the same ones")
+        except (OSError, ValueError, TypeError, OverflowError) as error:
+            raise FleetmarkError(f"{path}, sample {index + 1}: {error}.") from None
+        samples.append(sample)
+        size += array_bytes(sample)
+        if size > POOL_BYTES and len(samples) >= 2:
+            break
+    return samples
+
+
+def _checked(sample: dict[str, Any], inputs: dict[str, Tensor], model: Model) -> Arrays:
+    for name in sample.keys() - inputs.keys():
+        hint = did_you_mean(name, inputs).rstrip("?")
+        raise ValueError(f"{model.name} has no input {name!r}, only {', '.join(inputs)}{hint and '.'}{hint}")
+    if missing := [name for name in inputs if name not in sample and name not in model.optional]:
+        raise ValueError(f"the input {', '.join(missing)} is missing")
+    return {
+        name: _converted(np.asarray(sample[name]), tensor)
+        for name, tensor in inputs.items()
+        if name in sample
+    }
+
+
+def _converted(array: np.ndarray, tensor: Tensor) -> np.ndarray:
+    """Give the values the input's type, unless that would change them."""
+    if array.ndim == 0 and fits([1], tensor.shape):
+        array = array.reshape(1)
+    if not fits(array.shape, tensor.shape) or not array.size:
+        raise ValueError(
+            f"{tensor.name} has the shape {list(array.shape)}, but the model takes {tensor.shape}"
+        )
+    if tensor.datatype == "BYTES":
+        texts = [item if isinstance(item, bytes) else str(item).encode() for item in array.flat]
+        return np.array(texts, object).reshape(array.shape)
+    if array.dtype.kind in "OSUc":
+        raise ValueError(f"{tensor.name} must hold {tensor.datatype} numbers")
+    with np.errstate(all="ignore"):
+        converted = array.astype(triton_to_np_dtype(tensor.datatype))
+    if not (np.isfinite(converted).all() if is_float(tensor) else (converted == array).all()):
+        raise ValueError(
+            f"{tensor.name} has values that are not finite or that {tensor.datatype} cannot hold"
+        )
+    limits = None if is_float(tensor) else tensor.values
+    if limits and (converted.min() < limits["low"] or converted.max() > limits["high"]):
+        raise ValueError(f"{tensor.name} has values outside the model's {limits['low']} to {limits['high']}")
+    return converted
+
+
+def _only_input(inputs: dict[str, Tensor], model: Model) -> Tensor:
+    required = [tensor for name, tensor in inputs.items() if name not in model.optional]
+    if len(required) != 1:
+        raise ValueError(f"it fills one input, and {model.name} has {', '.join(inputs)}. Use .npz or JSON")
+    return required[0]
+
+
+def _arrays(path: Path, inputs: dict[str, Tensor], model: Model) -> Source:
+    """Samples lie along the first axis. In an archive, NAME/0, NAME/1... are single samples of any length."""
+    with path.open("rb") as file:
+        if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
+            raise ValueError("it is not a NumPy file. Write it with numpy.save or numpy.savez")
+    loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+    if isinstance(loaded, np.ndarray):
+        arrays = {_only_input(inputs, model).name: loaded}
+    else:
+        with loaded:
+            if sum(entry.file_size for entry in loaded.zip.infolist()) > MAX_ARCHIVE_BYTES:
+                raise ValueError("it unpacks to over 8 GiB. A run uses 256 MiB of samples, so save fewer")
+            arrays = dict(loaded)
+        if list(arrays) == ["arr_0"]:
+            arrays = {_only_input(inputs, model).name: arrays["arr_0"]}
+    columns: dict[str, Any] = {}
+    for key, array in arrays.items():
+        name, _, number = key.rpartition("/")
+        if key not in inputs and name in inputs and number.isdecimal():
+            columns.setdefault(name, {})[int(number)] = array
+        else:
+            # One sample on its own has the input's rank. For an input of shape [1], a list is many samples.
+            is_single = key in inputs and fits(array.shape, inputs[key].shape)
+            columns[key] = array[np.newaxis] if is_single or not array.ndim else array
+    columns = {name: [c[n] for n in sorted(c)] if isinstance(c, dict) else c for name, c in columns.items()}
+    counts = {name: len(column) for name, column in columns.items()}
+    if len(set(counts.values())) > 1:
+        raise ValueError(f"its inputs have different numbers of samples: {counts}")
+    return max(counts.values(), default=0), lambda i: {name: column[i] for name, column in columns.items()}
+
+
+def _images(folder: Path, inputs: dict[str, Tensor], model: Model) -> Source:
+    from PIL import Image, ImageOps
+
+    tensor = _only_input(inputs, model)
+    files = sorted(
+        file for file in folder.rglob("*") if file.suffix.lower() in IMAGE_SUFFIXES and file.name[0] != "."
+    )
+    if tensor.datatype == "BYTES":  # the model decodes the file itself
+        shape = [1] * len(tensor.shape)
+        return len(files), lambda i: {tensor.name: np.array([files[i].read_bytes()], object).reshape(shape)}
+    outer, picture = tensor.shape[:-3], tensor.shape[-3:]
+    if len(picture) < 3 or not {picture[0], picture[2]} & {1, 3} or set(outer) - {1, -1}:
+        raise ValueError(f"images need an input with 1 or 3 channels, and {tensor.name} is {tensor.shape}")
+    channels_first = picture[0] in (1, 3)
+    channels, height, width = picture if channels_first else (picture[2], *picture[:2])
+
+    def read(index: int) -> dict[str, Any]:
+        try:
+            with Image.open(files[index]) as opened:
+                image = ImageOps.exif_transpose(opened).convert("RGB" if channels == 3 else "L")
+        except (OSError, Image.DecompressionBombError) as error:
+            raise ValueError(f"cannot read {files[index]} as an image ({error})") from None
+        size = (width if width > 0 else image.width, height if height > 0 else image.height)
+        pixels = np.atleast_3d(np.asarray(ImageOps.fit(image, size, Image.Resampling.BILINEAR)))
+        pixels = pixels.transpose(2, 0, 1) if channels_first else pixels
+        pixels = pixels.reshape([1] * len(outer) + list(pixels.shape))
+        return {tensor.name: pixels / np.float32(255) if is_float(tensor) else pixels}
+
+    return len(files), read
+
+
+def _perf_analyzer(path: Path, inputs: dict[str, Tensor], model: Model) -> Source:
+    try:
+        document = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {error.lineno} is not valid JSON ({error.msg})") from None
+    data = document.get("data") if isinstance(document, dict) else None
+    steps: list[Any] = list(_flatten(data)) if isinstance(data, list) else [None]
+    if not all(isinstance(step, dict) for step in steps):
+        raise ValueError('it must look like {"data": [{"INPUT": [1, 2, 3]}, ...]}')
+
+    def read(index: int) -> dict[str, Any]:
+        return {n: _json_tensor(v, inputs[n]) if n in inputs else v for n, v in steps[index].items()}
+
+    return len(steps), read
+
+
+def _flatten(items: list[Any]) -> Iterator[Any]:
+    for item in items:
+        yield from _flatten(item) if isinstance(item, list) else [item]
+
+
+def _json_tensor(value: Any, tensor: Tensor) -> np.ndarray:
+    """A list of values, {"b64": ...}, or either one as {"content": ..., "shape": [...]}."""
+    shape = value.get("shape") if isinstance(value, dict) else None
+    content = value.get("content", value) if isinstance(value, dict) else value
+    if isinstance(content, dict):
+        if "b64" not in content:
+            raise ValueError(f'{tensor.name} needs "content" or "b64"')
+        array = _from_base64(base64.b64decode(content["b64"]), tensor)
+    elif tensor.datatype == "BYTES":
+        items = [
+            base64.b64decode(i.get("b64", "")) if isinstance(i, dict) else i for i in _flatten([content])
+        ]
+        array = np.array(items, object)
+    else:
+        array = np.asarray(content)
+    if shape is None and array.ndim > 1:
+        return array
+    shape = shape or tensor.shape
+    fixed = math.prod(size for size in shape if size != -1)
+    if shape.count(-1) > 1 or (array.size % fixed if -1 in shape else array.size != fixed):
+        raise ValueError(
+            f'{array.size} values do not settle the shape {shape} of {tensor.name}. Give its "shape"'
+        )
+    return array.reshape(shape)
+
+
+def _from_base64(data: bytes, tensor: Tensor) -> np.ndarray:
+    if tensor.datatype != "BYTES":
+        return np.frombuffer(data, triton_to_np_dtype(tensor.datatype))
+    end = 0
+    while end < len(data):  # strings with length prefixes, as on the wire; else one string as it is
+        end += 4 + int.from_bytes(data[end : end + 4], "little")
+    return deserialize_bytes_tensor(data) if end == len(data) else np.array([data], object)

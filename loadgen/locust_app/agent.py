@@ -1,0 +1,113 @@
+"""The worker's side: carries out the master's commands and sends records back."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import asdict
+from time import monotonic_ns
+from typing import Any
+
+import gevent
+from gevent.queue import Queue
+from locust import User, task
+from locust.runners import Runner
+
+from loadgen.errors import FleetmarkError
+from loadgen.job import Job, Json, Load
+from loadgen.records import Records
+from loadgen.worker import Worker
+
+COMMAND, REPLY, BLOCK = "fleetmark_command", "fleetmark_reply", "fleetmark_block"
+
+
+class Agent:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._inbox: Queue = Queue()
+        self._running: gevent.Greenlet | None = None
+        self._worker: Worker | None = None
+        self._load: Load | None = None
+        runner.register_message(COMMAND, self._on_command)
+
+    def serve_one(self) -> None:
+        command = self._inbox.get()
+        # In a greenlet of its own: Locust moves users when a worker joins, and that must not end a run.
+        self._running = gevent.spawn(self._answer, command)
+        self._running.join()
+
+    def close(self) -> None:
+        if self._running:
+            self._running.kill()
+        self._inbox.queue.clear()
+        self._drop_job()
+
+    def _on_command(self, msg: Any, **_: Any) -> None:
+        command = msg.data
+        if command["name"] == "stop":
+            if self._worker:
+                self._worker.stop(command["cause"])
+        elif command["name"] == "clock":
+            self._answer(command)
+        elif command["name"] == "release":  # also cancels whatever is under way
+            gevent.spawn(self._answer, command)
+        else:
+            self._inbox.put(command)
+
+    def _answer(self, command: Json) -> None:
+        handlers: dict[str, Callable[[Json], Any]] = {
+            "clock": lambda _: monotonic_ns(),
+            "prepare": self._prepare,
+            "learn": lambda command: self._prepared.learn_idle_answers(command["timeout_s"]),
+            "connect": self._connect,
+            "run": self._run,
+            "release": lambda _: self.close(),
+        }
+        try:
+            reply = {"result": handlers[command["name"]](command)}
+        except FleetmarkError as error:
+            reply = {"error": str(error)}
+        except (OSError, MemoryError) as error:
+            reply = {"error": f"a worker ran out of resources: {error!r}."}
+        except Exception as error:  # a fault of ours, which must not leave the master waiting
+            logging.exception("The worker failed")
+            reply = {"error": f"a worker failed with {error!r}."}
+        self._runner.send_message(REPLY, reply | {"id": command["id"]})
+
+    @property
+    def _prepared(self) -> Worker:
+        if self._worker is None:
+            raise FleetmarkError("a worker was stopped and has lost its requests. Start the run again.")
+        return self._worker
+
+    def _drop_job(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+
+    def _prepare(self, command: Json) -> None:
+        self._drop_job()
+        self._worker = Worker(Job.from_dict(command["job"]), command["index"], command["workers"])
+
+    def _connect(self, command: Json) -> None:
+        self._load = Load(**command["load"])
+        self._prepared.connect(self._load)
+
+    def _run(self, command: Json) -> Json:
+        def on_block(block: Records) -> None:
+            self._runner.send_message(BLOCK, {"id": command["id"], "block": block.pack()})
+
+        assert self._load
+        # A command that came late moves this worker's start, which is better than a burst of late sends.
+        start_ns = max(command["start_ns"], monotonic_ns() + 1_000_000)
+        return asdict(self._prepared.run(self._load, start_ns, on_block))
+
+
+class FleetmarkUser(User):
+    """One in each worker. It drives that worker's whole share of the load."""
+
+    abstract = True
+    scenario: str
+    agent: Agent
+
+    @task
+    def serve(self) -> None:
+        self.agent.serve_one()

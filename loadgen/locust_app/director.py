@@ -1,0 +1,93 @@
+"""Runs a whole measurement inside Locust's master, or its only process, from start to exit status."""
+
+import logging
+import os
+from pathlib import Path
+
+import gevent
+from locust import LoadTestShape
+from locust.env import Environment
+
+from loadgen import results
+from loadgen.bench import progress
+from loadgen.errors import EXIT_INTERRUPTED, EXIT_INVALID, EXIT_NOTHING_DONE, FleetmarkError
+from loadgen.job import Json
+from loadgen.locust_app.cluster import Cluster, live_workers
+from loadgen.options import flag_values, parse_values
+from loadgen.plan import STEPS_VARIABLE, Step, load_steps, make_steps
+from loadgen.run import check_steps, run_steps
+from loadgen.table import format_summary
+
+
+class Director:
+    def __init__(self, environment: Environment, scenario: str) -> None:
+        assert environment.runner
+        self._environment, self._runner, self._scenario = environment, environment.runner, scenario
+        self._cluster = Cluster(environment.runner)
+        self.measuring: gevent.Greenlet | None = None
+        self.points: list[Json] = []
+        self.status = ""  # for the web UI
+
+    def steps(self, flags: object, host: str | None) -> list[Step]:
+        if handed_over := os.environ.get(STEPS_VARIABLE):
+            return load_steps(handed_over)
+        values = flag_values(flags, locust=True) | (parse_values({"url": host}) if host else {})  # type: ignore[arg-type]
+        return make_steps(getattr(flags, "plan", "") or None, values, self._scenario)
+
+    def start(self) -> None:
+        self._environment.process_exit_code = EXIT_INTERRUPTED  # until the run says otherwise
+        self.measuring = gevent.spawn(self._measure)
+
+    def stop(self) -> None:
+        if self.measuring:
+            if not live_workers(self._runner):  # Locust stops when the last worker is lost: save that point
+                self.measuring.join(5)
+            self.measuring.kill()
+
+    def _measure(self) -> None:
+        environment, options = self._environment, self._environment.parsed_options
+        assert options
+        writer: results.ResultsWriter | None = None
+        self.points, self.status = [], "Measuring. Each point appears here when it is finished."
+        try:
+            checked = check_steps(self.steps(options, environment.host))
+            writer = results.ResultsWriter(results.choose_folder(options.out or None, options.resume))
+            self.points = writer.summary["points"]
+            run_steps(checked, self._cluster, writer)
+            environment.process_exit_code = results.exit_status(self.points)
+        except Exception as error:
+            if not isinstance(error, FleetmarkError):
+                logging.exception("The run failed")
+            self.status = f"fleetmark: {error}"
+            progress(self.status)
+            environment.process_exit_code = EXIT_INVALID if self.points else EXIT_NOTHING_DONE
+        finally:
+            if writer:
+                writer.close()
+                self._announce(writer.folder, writer.summary)
+
+    def _announce(self, folder: Path, summary: Json) -> None:
+        if STEPS_VARIABLE in os.environ:  # `fleetmark run` speaks for all of its Locust runs at the end
+            return
+        if not self.points:
+            results.remove_if_empty(folder)
+            return
+        print(f"\n{format_summary(summary)}", flush=True)
+        progress(f"Results are in {folder}")
+        if not self.status.startswith("fleetmark:"):
+            self.status = f"Results are in {folder}"
+
+
+class UntilMeasured(LoadTestShape):
+    """One user for each worker, for as long as the measurement takes. So nobody needs -u, -r or -t."""
+
+    director: Director
+
+    def tick(self) -> tuple[int, float] | None:
+        assert self.runner
+        measuring = self.director.measuring
+        if self.runner.shape_last_tick and measuring is not None:
+            measuring.join(0.99)  # Locust asks once a second; waiting here ends the run without that delay
+            if measuring.dead:
+                return None
+        return max(1, len(live_workers(self.runner))), 100.0

@@ -1,0 +1,65 @@
+"""Hooks Fleetmark into Locust's events. A locustfile imports its two classes from here."""
+
+import logging
+import signal
+import sys
+from typing import Any
+
+import gevent
+from locust import events, runners
+from locust.env import Environment
+from locust.runners import MasterRunner, WorkerRunner
+from locust.web import WebUI
+
+from loadgen.errors import EXIT_INTERRUPTED
+from loadgen.locust_app.agent import Agent, FleetmarkUser
+from loadgen.locust_app.director import Director, UntilMeasured
+from loadgen.locust_app.web import extend_web_ui
+from loadgen.options import OFFLINE, add_flags
+
+__all__ = ["FleetmarkUser", "UntilMeasured"]
+
+# Encoding a pool of large requests can keep a worker silent for longer than Locust's three seconds.
+runners.HEARTBEAT_LIVENESS = max(runners.HEARTBEAT_LIVENESS, 6)
+# Each point's verdict judges the generator's CPU, and polling for an exact send would set this warning off.
+runners.CPU_WARNING_THRESHOLD = 1000
+
+
+def _scenario() -> str:
+    return next((user.scenario for user in FleetmarkUser.__subclasses__()), OFFLINE)
+
+
+@events.init_command_line_parser.add_listener
+def _add_flags(parser: Any) -> None:
+    add_flags(parser, locust=True, scenario=_scenario())
+    parser.set_defaults(
+        host="localhost:8000" if "--plan" not in " ".join(sys.argv) else None, only_summary=True
+    )
+
+
+@events.init.add_listener
+def _init(environment: Environment, web_ui: WebUI | None = None, **_: Any) -> None:
+    runner, options = environment.runner, environment.parsed_options
+    assert runner and options
+    if not options.print_stats:  # Locust's own table has rounded percentiles, and would stand beside ours
+        logging.getLogger("locust.stats_logger").disabled = True
+    if not isinstance(runner, WorkerRunner):
+        director = UntilMeasured.director = Director(environment, _scenario())
+        events.test_start.add_listener(lambda **_: director.start())
+        events.test_stopping.add_listener(lambda **_: director.stop())
+        if web_ui:
+            extend_web_ui(web_ui, environment, director)
+    if not isinstance(runner, MasterRunner):
+        agent = FleetmarkUser.agent = Agent(runner)
+        events.test_stop.add_listener(lambda **_: agent.close())
+
+    def interrupt() -> None:
+        """Stop in order. A KeyboardInterrupt would land in any greenlet, and skip the others' clean-up."""
+        if isinstance(runner, WorkerRunner):
+            events.quitting.fire(environment=environment, reverse=True)
+        runner.quit()
+        code = environment.process_exit_code
+        sys.exit(0 if isinstance(runner, WorkerRunner) else EXIT_INTERRUPTED if code is None else code)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        gevent.signal_handler(number, interrupt)

@@ -1,0 +1,197 @@
+"""The options of a measurement: one table serves the flags, the web form and the plans."""
+
+import argparse
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from loadgen import parsing
+from loadgen.errors import FleetmarkError, did_you_mean
+from loadgen.parsing import choice, named, positive, several, text, whole
+
+Json = dict[str, Any]
+SCENARIOS = OFFLINE, SERVER, SINGLE_STREAM, MULTI_STREAM = (
+    "offline",
+    "server",
+    "single-stream",
+    "multi-stream",
+)
+MAX_QPS = 10_000_000
+MAX_QUERIES = 500_000_000
+WEEK_S = 7 * 24 * 3600
+
+
+def _option(parse: parsing.Parser, metavar: str, summary: str, default: Any = None, **traits: Any) -> Any:
+    """Traits: `only` (the one scenario it applies to), `repeats`, `secret`, `form` (False hides it there),
+    and `command` (an option of `fleetmark run` that Locust has itself, or that needs the embedded server)."""
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": summary} | traits)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings of one step of a run. A list in `model`, `runtime`, `precision` or `sweep_gpus` makes a
+    step for each of its values."""
+
+    url: list[str] | None = _option(
+        several(text), "URL[,URL...]", "running servers, as host:port or http(s)://, grpc(s)://", command=True
+    )
+    model: list[str] | None = _option(several(text, ","), "NAME[,NAME...]", "default: the only ready model")
+    scenario: str | None = _option(choice(*SCENARIOS), "NAME", ", ".join(SCENARIOS), form=False)
+    batch_sizes: list[int] | None = _option(
+        several(whole(1, 2**24)), "1,8,32", "samples in a query (default: the model's own)"
+    )
+    qps: float | None = _option(
+        positive(MAX_QPS), "RATE", "Server: offer this many queries/s (default: search)", only=SERVER
+    )
+    latency_ms: float | dict[str, float] | None = _option(
+        parsing.bound, "MS", "Server: the bound, or NAME=MS,... for a mix (default: the model's own)"
+    )
+    percentile: float | None = _option(parsing.percentile, "99", "of the bound, or of a stream's estimate")
+    duration: float | None = _option(
+        positive(WEEK_S), "SECONDS", "of each point or probe (default: long enough for the percentile)"
+    )
+    min_samples: int | None = _option(
+        whole(1, MAX_QUERIES), "N", "go on until this many samples were sent", form=False
+    )
+    warmup: float = _option(positive(3600), "SECONDS", "unrecorded load before each point (default: 1)", 1.0)
+    timeout: float | None = _option(
+        positive(WEEK_S), "SECONDS", "after which a query has failed (default: from the idle latency)"
+    )
+    concurrency: int | None = _option(
+        whole(1, 2**20), "N", "Offline: queries in flight (default: found)", only=OFFLINE
+    )
+    max_qps: float = _option(
+        positive(MAX_QPS), "RATE", "Server: the search goes no higher", float(MAX_QPS), only=SERVER
+    )
+    offline_share: float | None = _option(
+        positive(100), "0.5", "Server: offer this share of the Offline rate", only=SERVER, form=False
+    )
+    mix: dict[str, float] | None = _option(
+        named(positive(1e9), "resnet50=70,bert_base=30"),
+        "NAME=SHARE,...",
+        "Server: models at once",
+        only=SERVER,
+    )
+    arrivals: str | None = _option(text, "FILE", "Server: replay these arrival times", only=SERVER)
+    max_in_flight: int = _option(
+        whole(1, 2**20), "N", "reaching it ends the point as invalid (default: 8192)", 8192, form=False
+    )
+    repeat: int = _option(whole(1, 1000), "N", "measure each point this many times", 1, form=False)
+    seed: int = _option(whole(0, 2**63 - 1), "N", "of inputs and arrivals (default: 0)", 0, form=False)
+
+    model_version: str | None = _option(text, "N", "default: the server's choice", form=False)
+    runtime: list[str] | None = _option(
+        several(choice("onnx", "tensorrt", "torch")), "onnx,...", "which variant of the model", form=False
+    )
+    precision: list[str] | None = _option(
+        several(choice("fp32", "fp16", "int8", "fp8")), "fp32,...", "which variant of the model", form=False
+    )
+    shape: dict[str, list[int]] | None = _option(
+        named(parsing.dimensions, "input:3,224,224", ":", r"[;\n]"),
+        "NAME:3,224,224",
+        "an input's shape, without the batch axis",
+        repeats="; ",
+    )
+    input_range: dict[str, list[float]] | None = _option(
+        named(parsing.value_range, "input_ids:0,30521", ":", r"[;\n]"),
+        "NAME:LOW,HIGH",
+        "the values to generate for an input",
+        repeats="; ",
+        form=False,
+    )
+    input_data: str | None = _option(
+        text, "PATH", "real samples: .npy, .npz, a folder of images, or perf_analyzer's JSON"
+    )
+    check_outputs: bool = _option(parsing.switch, "", "compare answers under load with idle ones", False)
+    tolerance: float = _option(
+        positive(1), "0.02", "of --check-outputs, as a share of the largest value", 0.02, form=False
+    )
+
+    protocol: str | None = _option(
+        choice("http", "grpc"), "http|grpc", "default: the URL's scheme, else http"
+    )
+    shared_memory: str | None = _option(
+        choice("system", "cuda"), "system|cuda", "pass tensors in shared memory", form=False
+    )
+    header: dict[str, str] | None = _option(
+        parsing.headers, "'NAME: VALUE'", "also from FLEETMARK_HEADER", repeats="\n", secret=True, form=False
+    )
+    ca_cert: str | None = _option(text, "FILE", "the CA that signed the server's certificate", form=False)
+    client_cert: str | None = _option(text, "FILE", "a client certificate (PEM)", form=False)
+    client_key: str | None = _option(text, "FILE", "its private key (PEM)", form=False)
+    metrics_url: list[str] | None = _option(
+        several(text), "URL[,URL...]", "each replica's metrics (default: port 8002)", repeats=",", form=False
+    )
+    gpu_name: str | None = _option(text, "NAME", "the server's GPU, for the results", form=False)
+    gpu_count: int | None = _option(whole(1, 100_000), "N", "how many GPUs serve, in all", form=False)
+
+    gpus: list[int] | None = _option(
+        parsing.gpu_numbers, "0,1", "GPUs for the embedded server, or none (default: all)", command=True
+    )
+    sweep_gpus: list[int] | None = _option(
+        several(whole(1, 1024)), "1,2,4", "measure on each number of GPUs in turn", command=True
+    )
+    processes: int | None = _option(whole(1, 1024), "N", "worker processes (default: 1)", command=True)
+
+
+TRAITS = {option.name: option.metadata for option in fields(Options)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_values(raw: Json, source: str | None = None) -> Json:
+    """Check and convert option values. `source` names the plan that they come from; None means flags."""
+    values = {}
+    for key, value in raw.items():
+        name = key.strip().lower().replace("-", "_")
+        where = f"{source}: {key}" if source else flag(name)
+        if name not in TRAITS:
+            raise FleetmarkError(f"{where} is not an option.{did_you_mean(name, TRAITS)}")
+        try:
+            values[name] = TRAITS[name]["parse"](value)
+        except ValueError as error:
+            # A URL may hold a password, which its own parser refuses without repeating it.
+            shown = "" if TRAITS[name].get("secret") or name.endswith("url") else f" is {value!r}, but"
+            raise FleetmarkError(
+                f"{where}{shown} {error}" + ("" if str(error)[-1] in ".?" else ".")
+            ) from None
+    return values
+
+
+def flag_values(args: argparse.Namespace, *, locust: bool) -> Json:
+    """The options that were given, parsed. The web form sends an empty text for those left alone."""
+    given = {name: getattr(args, name) for name, t in TRAITS.items() if not (locust and t.get("command"))}
+    return parse_values({name: value for name, value in given.items() if value not in ("", False)})
+
+
+def add_flags(parser: Any, *, locust: bool, scenario: str | None = None) -> None:
+    """Values stay text until `flag_values`, because Locust's form skips a parser's own checks."""
+
+    def add(name: str, summary: str, metavar: str, in_form: bool, joiner: str | None = None) -> None:
+        settings: Json = {"metavar": metavar, "default": ""} if metavar else {"action": "store_true"}
+        if joiner:
+            settings["action"] = _joining(joiner)
+        if locust:
+            settings["include_in_web_ui"] = in_form
+        parser.add_argument(flag(name), help=summary, **settings)
+
+    for name, traits in TRAITS.items():
+        if not (locust and traits.get("command")):
+            only = SERVER if name == "latency_ms" else traits.get("only", scenario)
+            in_form = (
+                traits.get("form", True) and only == scenario and (name, scenario) != ("percentile", OFFLINE)
+            )
+            add(name, traits["help"], traits["metavar"], in_form, traits.get("repeats"))
+    if locust:
+        add("plan", "a TOML plan, or the name of a bundled one", "FILE", True)
+    add("out", "the results folder (default: a new one under results/)", "DIR", True)
+    add("resume", "finish the run in --out, or the newest one: give the same plan and flags", "", False)
+
+
+def _joining(joiner: str) -> type[argparse.Action]:
+    class Join(argparse.Action):
+        def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
+            setattr(namespace, self.dest, joiner.join(filter(None, [getattr(namespace, self.dest), value])))
+
+    return Join

@@ -1,0 +1,133 @@
+"""Parsers for option values. Each takes text from a flag or form, or a value from a plan, and returns plain
+data that it would accept again. ValueError says what was expected."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from loadgen.errors import did_you_mean
+from loadgen.textfile import parse_number
+
+Parser = Callable[[Any], Any]
+
+
+def text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or "\0" in str(value):
+        raise ValueError("must be text")
+    return str(value).strip()
+
+
+def switch(value: Any) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise ValueError("must be true or false")
+    return str(value).lower() == "true"
+
+
+def _number(value: Any) -> float:
+    try:
+        return parse_number(str(value))
+    except ValueError as error:
+        raise ValueError(f"must be a finite number ({error})") from None
+
+
+def positive(most: float) -> Parser:
+    def parse(value: Any) -> float:
+        if not 0 < (number := _number(value)) <= most:
+            raise ValueError(f"must be above 0 and at most {most:,.0f}")
+        return number
+
+    return parse
+
+
+def whole(least: int, most: int) -> Parser:
+    def parse(value: Any) -> int:
+        number = int(value) if str(value).isdecimal() else _number(value)
+        if number != int(number) or not least <= number <= most:
+            raise ValueError(f"must be a whole number from {least} to {most:,}")
+        return int(number)
+
+    return parse
+
+
+def percentile(value: Any) -> float:
+    number = _number(str(value).lower().removeprefix("p").removesuffix("%"))
+    if not 50 <= number <= 99.999:
+        hint = f". Did you mean {number * 100:g}?" if 0.5 <= number < 1 else ""
+        raise ValueError(f"must be from 50 to 99.999{hint}")
+    return number
+
+
+def choice(*choices: str) -> Parser:
+    spelled = {name.replace("-", ""): name for name in choices}
+
+    def parse(value: Any) -> str:
+        word = re.sub(r"[-_ ]", "", text(value).lower())
+        if word not in spelled:
+            raise ValueError(f"must be one of {', '.join(choices)}.{did_you_mean(word, choices)}")
+        return spelled[word]
+
+    return parse
+
+
+def _items(value: Any, separators: str) -> list[Any]:
+    items = value if isinstance(value, list) else re.split(separators, str(value))
+    items = [item for item in items if str(item).strip()]
+    if not items:
+        raise ValueError("must hold at least one value")
+    return items
+
+
+def several(parse_one: Parser, separators: str = r"[,;\s]") -> Parser:
+    return lambda value: list(dict.fromkeys(parse_one(item) for item in _items(value, separators)))
+
+
+def named(parse_one: Parser, example: str, mark: str = "=", separators: str = r"[,;\n]") -> Parser:
+    """NAME=VALUE pairs, or a table in a plan."""
+
+    def parse(value: Any) -> dict[str, Any]:
+        if not isinstance(value, dict):
+            pairs = [str(item).rpartition(mark) for item in _items(value, separators)]
+            value = {name.strip(): rest for name, _, rest in pairs}
+            if "" in value or len(value) < len(pairs):
+                raise ValueError(f"must look like {example}, with each name once")
+        try:
+            return {name: parse_one(item) for name, item in value.items()}
+        except ValueError as error:
+            raise ValueError(f"must look like {example}, and each value {error}") from None
+
+    return parse
+
+
+def dimensions(value: Any) -> list[int]:
+    return [whole(1, 2**31)(size) for size in _items(value, r"[,x]")]
+
+
+def value_range(value: Any) -> list[float]:
+    ends = [_number(end) for end in _items(value, ",")]
+    if len(ends) != 2 or ends[0] > ends[1]:
+        raise ValueError("must be a low and a high end")
+    return ends
+
+
+def bound(value: Any) -> float | dict[str, float]:
+    milliseconds = positive(3_600_000)
+    per_model = isinstance(value, dict) or "=" in str(value)
+    return (named(milliseconds, "resnet50=15,bert_base=130") if per_model else milliseconds)(value)
+
+
+def gpu_numbers(value: Any) -> list[int]:
+    return [] if value == [] or str(value).lower() == "none" else several(whole(0, 1023))(value)
+
+
+def headers(value: Any) -> dict[str, str]:
+    if not isinstance(value, dict):
+        value = dict(str(line).partition(":")[::2] for line in _items(value, r"\n"))
+    parsed = {name.strip(): str(content).strip() for name, content in value.items()}
+    for name, content in parsed.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not re.fullmatch(r"[ -~]+", content):
+            raise ValueError("must look like 'Name: value', in printable ASCII on one line")
+        if name.lower() in ("content-length", "transfer-encoding", "connection", "accept-encoding", "te"):
+            raise ValueError(f"cannot set {name}, which belongs to the protocol")
+    if sum(len(name) + len(content) for name, content in parsed.items()) > 12_000:
+        raise ValueError("must come to at most 12,000 characters")
+    return parsed

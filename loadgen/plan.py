@@ -1,0 +1,154 @@
+"""Plans: TOML files of steps. A plan and the flags together give the steps of a run."""
+
+import hashlib
+import json
+import os
+import tomllib
+from dataclasses import asdict, dataclass, replace
+from importlib.resources import files
+from itertools import product
+from pathlib import Path
+
+from loadgen.errors import FleetmarkError, did_you_mean
+from loadgen.options import OFFLINE, SERVER, TRAITS, Json, Options, flag, parse_values
+from loadgen.textfile import read_text
+
+MAX_PLAN_BYTES = 2**20
+# How `fleetmark run` hands steps to Locust: unlike a command line, other users cannot read it.
+STEPS_VARIABLE = "FLEETMARK_STEPS"
+_PATHS = ("arrivals", "input_data", "ca_cert", "client_cert", "client_key")
+# Each group is one decision, so a flag for any of its members overrides the plan's choice of all.
+_ALTERNATIVES = (("qps", "offline_share"), ("model", "mix"))
+# These may change between a run and its --resume.
+_NOT_IDENTITY = ("url", "metrics_url", "header", "batch_sizes", "repeat", "timeout", "processes", *_PATHS[2:])
+
+
+@dataclass(frozen=True)
+class Step:
+    """One model and scenario. `optional` steps are skipped for a model that states no latency bound."""
+
+    options: Options
+    name: str  # stays the same when a run is resumed, on whatever ports
+    optional: bool = False
+
+    def key(self, batch_size: int, repeat: int) -> str:
+        return f"{self.name}-{batch_size}-{repeat}"
+
+
+def find_plan(name: str) -> Path:
+    """A file, or else a bundled plan: `quick`, `quick.toml` and `scenarios/quick.toml` all find that one."""
+    if Path(name).is_file():
+        return Path(name)
+    bundled = {plan.name[:-5]: plan for plan in files("scenarios").iterdir() if plan.name.endswith(".toml")}
+    wanted = name.removeprefix("scenarios/").removesuffix(".toml")
+    if wanted not in bundled:
+        raise FleetmarkError(
+            f"there is no plan {name!r}. Name a TOML file, or a bundled plan: {', '.join(sorted(bundled))}."
+            + did_you_mean(wanted, bundled)
+        )
+    return Path(str(bundled[wanted]))
+
+
+def read_plan(path: Path) -> list[Json]:
+    """Each [[step]] of a plan, over the options at its top. A plan without steps is one step."""
+    try:
+        plan = tomllib.loads(read_text(path, MAX_PLAN_BYTES))
+    except tomllib.TOMLDecodeError as error:
+        raise FleetmarkError(f"{path} is not valid TOML: {error}.") from None
+    tables: object = next((plan.pop(key) for key in list(plan) if key.lower() == "step"), [{}])
+    if not isinstance(tables, list) or not tables or not all(isinstance(table, dict) for table in tables):
+        raise FleetmarkError(
+            f"{path}: each step must be a table that starts with [[step]], in double brackets."
+        )
+    common = parse_values(plan, str(path))
+    steps = [_over(common, parse_values(table, f"{path}, step {n}")) for n, table in enumerate(tables, 1)]
+    return [step | {name: str(path.parent / step[name]) for name in _PATHS if name in step} for step in steps]
+
+
+def make_steps(plan: str | None, flags: Json, scenario: str | None = None) -> list[Step]:
+    """Flags override the plan. `scenario` is the locustfile's, for steps that name none."""
+    if header := os.environ.get("FLEETMARK_HEADER"):
+        flags = flags | {"header": parse_values({"header": header})["header"] | flags.get("header", {})}
+    tables = read_plan(find_plan(plan)) if plan else [{}]
+    if "scenario" in flags:  # picks that scenario's steps, if the plan has any
+        tables = [table for table in tables if table.get("scenario") == flags["scenario"]] or tables[:1]
+    chosen: list[tuple[Json, bool]] = []
+    for table in tables:
+        values = _over(table, flags)
+        implied = next((TRAITS[name]["only"] for name in values if "only" in TRAITS[name]), None)
+        if named := values.get("scenario") or scenario or implied:
+            chosen.append((values | {"scenario": named}, False))
+        else:
+            chosen += [(values | {"scenario": OFFLINE}, False), (values | {"scenario": SERVER}, True)]
+    for name in flags:
+        only = TRAITS[name].get("only")
+        if only and all(values["scenario"] != only for values, _ in chosen):
+            raise FleetmarkError(
+                f"{flag(name)} belongs to the {only} scenario, and this run has only "
+                f"{chosen[0][0]['scenario']}. Leave it out, or measure with --scenario {only}."
+            )
+    steps = [
+        Step(options, _name(number, options), optional)
+        for number, (values, optional) in enumerate(chosen)
+        for options in _expand(_checked(values))
+    ]
+    # A model's steps stand together, so that the embedded server loads each model once.
+    order = list(dict.fromkeys(_served(step.options) for step in steps))
+    return sorted(steps, key=lambda step: order.index(_served(step.options)))
+
+
+def dump_steps(steps: list[Step]) -> str:
+    return json.dumps([asdict(step) for step in steps])
+
+
+def load_steps(text: str) -> list[Step]:
+    return [Step(**step | {"options": Options(**step["options"])}) for step in json.loads(text)]
+
+
+def _over(base: Json, override: Json) -> Json:
+    replaced = {name for group in _ALTERNATIVES if any(n in override for n in group) for name in group}
+    return {name: value for name, value in base.items() if name not in replaced} | override
+
+
+def _checked(values: Json) -> Options:
+    scenario = values["scenario"]
+    values = {name: v for name, v in values.items() if TRAITS[name].get("only", scenario) == scenario}
+    for first, second in (
+        *_ALTERNATIVES,
+        ("arrivals", "duration"),
+        ("mix", "input_data"),
+        ("mix", "model_version"),
+    ):
+        if first in values and second in values:
+            raise FleetmarkError(f"{flag(first)} and {flag(second)} cannot go together. Leave one out.")
+    options = Options(**values)
+    if options.concurrency and options.concurrency > options.max_in_flight:
+        raise FleetmarkError(
+            f"--concurrency is {options.concurrency}, above --max-in-flight ({options.max_in_flight}). Raise that."
+        )
+    if options.mix and (
+        len(options.mix) > 255 or min(options.mix.values()) < sum(options.mix.values()) / 1000
+    ):
+        raise FleetmarkError("--mix takes up to 255 models, each with at least 0.1% of the queries.")
+    return options
+
+
+def _expand(options: Options) -> list[Options]:
+    axes = {
+        n: values for n in ("model", "runtime", "precision", "sweep_gpus") if (values := getattr(options, n))
+    }
+    return [
+        replace(options, **{name: [value] for name, value in zip(axes, values, strict=True)})  # type: ignore[arg-type]
+        for values in product(*axes.values())
+    ]
+
+
+def _served(options: Options) -> str:
+    return repr((options.model, options.mix, options.runtime, options.precision, options.sweep_gpus))
+
+
+def _name(number: int, options: Options) -> str:
+    # Defaults are left out, so that an option added later does not rename the steps of older runs.
+    defaults = asdict(Options())
+    identity = {n: v for n, v in asdict(options).items() if n not in _NOT_IDENTITY and v != defaults[n]}
+    return hashlib.sha256(json.dumps([number, identity], sort_keys=True).encode()).hexdigest()[:12]

@@ -1,0 +1,91 @@
+"""A run: every point of every step in turn, saved as it finishes."""
+
+from loadgen import point
+from loadgen.bench import Bench, PointFailed, progress
+from loadgen.closed_loop import measure_offline, measure_stream
+from loadgen.errors import FleetmarkError
+from loadgen.job import Generator, Json, WorkerLost
+from loadgen.open_loop import measure_server
+from loadgen.options import OFFLINE, SERVER
+from loadgen.plan import Step
+from loadgen.results import ResultsWriter
+from loadgen.subject import NoBound, Subject, find_subject
+from loadgen.textfile import printable
+from loadgen.verdict import INVALID
+
+SEEDS_A_REPEAT = 1000  # each probe of a search takes the next seed
+
+
+def check_steps(steps: list[Step]) -> list[tuple[Step, Subject]]:
+    """Ask the server about every step, so that bad input is refused before any load."""
+    checked = []
+    for step in steps:
+        try:
+            checked.append((step, find_subject(step.options)))
+        except NoBound as error:
+            if not step.optional:
+                raise
+            progress(f"Skipping Server: {error}")
+    return checked
+
+
+def run_steps(checked: list[tuple[Step, Subject]], generator: Generator, writer: ResultsWriter) -> None:
+    points = writer.summary["points"]
+    finished = {point.get("key") for point in points}
+    todo = [
+        (step.key(batch_size, repeat), subject, batch_size, repeat)
+        for step, subject in checked
+        for batch_size in subject.batch_sizes
+        for repeat in range(subject.options.repeat)
+        if step.key(batch_size, repeat) not in finished
+    ]
+    for _, subject in checked if points else ():
+        _check_same_system(writer, subject)
+    for number, (key, subject, batch_size, repeat) in enumerate(todo, 1):
+        options = subject.options
+        progress(f"[{number}/{len(todo)}] {printable(subject.name)}, {options.scenario}, batch {batch_size}")
+        bench = Bench(subject, batch_size, options.seed + SEEDS_A_REPEAT * repeat, generator, writer)
+        try:
+            measured = _measure(bench, points) | {"key": key}
+        finally:
+            generator.release()
+        system = writer.summary["system"]
+        most_gpus = system["gpu_count"] or 0
+        system |= point.system(subject, measured)
+        system["gpu_count"] = max(most_gpus, system["gpu_count"] or 0) or None
+        writer.add_point(measured)
+        progress(f"  {measured['verdict']}: {measured['qps']:,.1f} queries/s")
+        if measured["errors"] and number < len(todo):
+            for server in subject.servers:
+                server.server()  # ends the run, with the cause, if the server has gone
+
+
+def _measure(bench: Bench, earlier: list[Json]) -> Json:
+    try:
+        bench.prepare()
+        if bench.options.scenario == SERVER:
+            return measure_server(bench, _offline_samples_per_s(bench, earlier))
+        return measure_offline(bench) if bench.options.scenario == OFFLINE else measure_stream(bench)
+    except (PointFailed, WorkerLost) as failure:
+        return bench.failed_point(failure.outcome)
+
+
+def _offline_samples_per_s(bench: Bench, earlier: list[Json]) -> float | None:
+    """This model's latest Offline rate at the same batch size."""
+    wanted = (bench.subject.name, OFFLINE, bench.batch_size)
+    alike = [
+        p
+        for p in earlier
+        if (p["model"], p["scenario"], p["batch_size"]) == wanted and p["verdict"] != INVALID
+    ]
+    return alike[-1]["samples_per_s"] if alike else None
+
+
+def _check_same_system(writer: ResultsWriter, subject: Subject) -> None:
+    before, now = writer.summary["system"], point.system(subject, {"gpus": None})
+    for key in ("gpu_name", "cpu", "server_name", "server_version"):
+        if before.get(key) != now[key]:
+            raise FleetmarkError(
+                f"{writer.folder} was measured with {key} {before.get(key)!r}, and this server has {now[key]!r}. "
+                "A results folder holds one system: choose another --out."
+            )

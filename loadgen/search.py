@@ -1,0 +1,85 @@
+"""The two searches: the concurrency that saturates a server, and the highest rate that keeps a bound."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+PLATEAU_GAIN = 1.03
+RESOLUTION = 1.05
+FIRST_STRIDE, LONGEST_STRIDE = 1.25, 2.0
+CONFIRM_DROP, CONFIRM_DROPS = 0.95, 3
+
+
+@dataclass(frozen=True)
+class Saturation:
+    concurrency: int
+    qps: float
+    capped: bool = False  # the rate was still rising at the highest concurrency allowed
+
+
+def find_saturation(rate_at: Callable[[int], float | None], most: int) -> Saturation:
+    """Double the concurrency until two doublings in a row gain under 3%.
+
+    `rate_at` returns None to end the search, as when queries fail. Short of the plateau the answer is then
+    that very concurrency, so that the measurement shows the failure and no false capacity.
+    """
+    rates: dict[int, float] = {}
+    concurrency, flat = 1, 0
+    while True:
+        rate = rate_at(concurrency)
+        best = max(rates.values(), default=0.0)
+        if rate is None:
+            if not flat:
+                return Saturation(concurrency, best)
+            break
+        flat = flat + 1 if rate < best * PLATEAU_GAIN else 0
+        rates[concurrency] = rate
+        if concurrency >= most and not flat:
+            return Saturation(concurrency, rate, capped=True)
+        if flat == 2 or concurrency >= most:
+            break
+        concurrency = min(2 * concurrency, most)
+    best = max(rates.values())
+    return Saturation(min(c for c, rate in rates.items() if rate * PLATEAU_GAIN >= best), best)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    passing_qps: float | None  # confirmed by a fresh run
+    failing_qps: float | None  # the lowest rate above it that failed
+
+
+def find_capacity(
+    passes: Callable[[float, bool], bool], start_qps: float, least_qps: float, most_qps: float
+) -> Capacity:
+    """Bracket the highest passing rate, bisect to 5%, and confirm. `passes` gets a rate and whether it confirms."""
+    low: float | None = None
+    high: float | None = None
+    qps, stride = min(max(_tidy(start_qps), least_qps), most_qps), FIRST_STRIDE
+    while True:
+        if passes(qps, False):
+            low = qps
+        else:
+            high = qps
+        if low is None:
+            if qps <= least_qps:
+                return Capacity(None, high)
+            qps = max(_tidy(qps / stride), least_qps)
+        elif high is None:
+            if qps >= most_qps:
+                break
+            qps = min(_tidy(qps * stride), most_qps)
+        elif high / low > RESOLUTION:
+            qps = _tidy(math.sqrt(low * high))
+        else:
+            break
+        stride = min(stride**2, LONGEST_STRIDE)
+    for _ in range(1 + CONFIRM_DROPS):
+        if passes(low, True):
+            return Capacity(low, high)
+        low, high = _tidy(low * CONFIRM_DROP), low
+    return Capacity(None, high)
+
+
+def _tidy(qps: float) -> float:
+    return float(f"{qps:.4g}")

@@ -1,0 +1,10 @@
+"""Server: queries arrive at random. Which rate keeps the latency bound?
+
+locust -f loadgen/server.py [--headless] [-H URL] [--model NAME] [--qps RATE] [--latency-ms MS]
+"""
+
+from loadgen.locust_app.wiring import FleetmarkUser, UntilMeasured  # noqa: F401 (Locust finds the shape here)
+
+
+class Server(FleetmarkUser):
+    scenario = "server"

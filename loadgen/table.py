@@ -1,0 +1,142 @@
+"""The terminal table: the figures of each point with its verdict, then the reasons."""
+
+from itertools import groupby
+from typing import Any
+
+from loadgen.results import FULL_LENGTH_S
+from loadgen.textfile import printable
+
+Json = dict[str, Any]
+PERCENTILES = ("p50", "p90", "p95", "p99", "p99.9")
+LEFT_ALIGNED = ("scenario", "verdict")
+
+
+def number(value: float | None) -> str:
+    """Three meaningful digits, and all of the whole ones."""
+    if value is None:
+        return "-"
+    return (
+        f"{value:,.0f}"
+        if value >= 99.95 or value == 0
+        else f"{value:.1f}"
+        if value >= 9.995
+        else f"{value:#.3g}"
+    )
+
+
+def row(point: Json) -> dict[str, str]:
+    """A point's cells by column title. A cell that does not apply is "-"."""
+    latency_ms, server = point.get("latency_ms") or {}, point.get("server") or {}
+    samples_per_s, units, bare = (
+        point.get("samples_per_s"),
+        point.get("units_per_sample"),
+        point.get("bare_samples_per_s"),
+    )
+    cells = {
+        "scenario": point["scenario"],
+        "batch": "-" if point.get("batch_size") is None else f"{point['batch_size']:,}",
+        "offered/s": number(point.get("offered_qps")),
+        "queries/s": number(point.get("qps")),
+        "samples/s": number(samples_per_s),
+    }
+    if units not in (None, 1) and samples_per_s is not None:
+        cells[f"{point.get('unit')}/s"] = number(samples_per_s * units)
+    if bare and samples_per_s is not None:
+        cells["of bare"] = f"{samples_per_s / bare:.0%}"
+    cells |= {f"{name} ms": number(latency_ms.get(name)) for name in PERCENTILES}
+    cells["executed batch"] = "-" if (size := server.get("executed_batch_size")) is None else f"{size:,.1f}"
+    cells["errors"] = f"{point['errors']:,}" if point.get("errors") else "-"
+    cells["verdict"] = point["verdict"]
+    return {printable(title): printable(str(cell)) for title, cell in cells.items()}
+
+
+def format_summary(summary: Json) -> str:
+    system, points = summary.get("system") or {}, summary["points"]
+    blocks = []
+    for heading, group in groupby(points, lambda point: _heading(point, system)):
+        alike = list(group)
+        remarks = [line for point in alike for line in remarks_on(point)]
+        notes = list(dict.fromkeys(f"Note: {note}" for point in alike for note in point.get("notes") or ()))
+        lines = [heading, *_grid([row(point) for point in alike]), *remarks, *notes]
+        blocks.append("\n".join(map(printable, lines)))
+    if short := [
+        point["duration_s"] for point in points if (point.get("duration_s") or FULL_LENGTH_S) < FULL_LENGTH_S
+    ]:
+        span = " to ".join(dict.fromkeys(f"{seconds:,.0f}" for seconds in (min(short), max(short))))
+        blocks.append(
+            f"This was a short run: points lasted {span} s, and MLPerf's rules ask for {FULL_LENGTH_S} s."
+        )
+    return "\n\n".join(blocks)
+
+
+def remarks_on(point: Json) -> list[str]:
+    """What the table's cells leave unsaid: the bound, a search's answer, and why a point is not valid."""
+    said = []
+    search, percentile = point.get("search") or {}, point.get("percentile")
+    bound = (
+        f"p{percentile:g} within {point['bound_ms']:g} ms"
+        if point.get("bound_ms") and percentile
+        else "every bound"
+    )
+    bound += {"mlperf": " (MLPerf's bound)", "fleetmark": " (Fleetmark's bound)"}.get(
+        point.get("bound_source") or "", ""
+    )
+    if point["verdict"] == "valid" and search.get("passing_qps"):
+        above = (
+            "the search ended at --max-qps"
+            if search["at_least"]
+            else f"{number(search['failing_qps'])} failed"
+        )
+        least = "at least " if search["at_least"] else ""
+        said.append(f"{least}{number(search['passing_qps'])} queries/s keeps {bound}, confirmed; {above}.")
+    elif point["verdict"] == "valid" and point["scenario"] == "server":
+        said.append(f"kept {bound}.")
+    if point.get("estimate_ms") is not None:
+        said.append(f"the early-stopping estimate of p{percentile:g} is {number(point['estimate_ms'])} ms.")
+    for part in point.get("mix") or ():
+        said.append(
+            f"{part['model']} ({part['share']:.0%}): {number(part['qps'])} queries/s, {part['misses']:,} of "
+            f"{part['queries']:,} over {part['bound_ms']:g} ms, p{part['percentile']:g} "
+            f"{'kept' if part['passed'] else 'not kept'}."
+        )
+    if point.get("outputs_checked") and not point.get("outputs_differing"):
+        said.append(f"all {point['outputs_checked']:,} answers checked match the idle server's.")
+    return [
+        f"{point['scenario']}, batch {point.get('batch_size')}: {text}"
+        for text in said + (point.get("reasons") or [])
+    ]
+
+
+def _heading(point: Json, system: Json) -> str:
+    precision, agreement = point.get("precision"), point.get("agreement") or {}
+    if precision == "fp32" and point.get("device") == "gpu" and point.get("tf32") is not None:
+        precision += " with TF32" if point["tf32"] else " without TF32"
+    where = None
+    if point.get("device") == "cpu":
+        where = f"CPU ({system['cpu']})" if system.get("cpu") else "CPU"
+    elif point.get("device") == "gpu":
+        where = " x ".join(filter(None, [str(point.get("gpus") or ""), system.get("gpu_name") or "GPU"]))
+    shared = point.get("shared_memory")
+    parts = [
+        point["model"],
+        " ".join(filter(None, [point.get("runtime"), precision])),
+        agreement.get("error") is not None and f"{agreement['error']:.1e} from the FP32 source",
+        point.get("weights") and f"{point['weights']} weights",
+        where,
+        (point.get("replicas") or 1) > 1 and f"{point['replicas']} replicas",
+        point.get("transport") and point["transport"] + (f" with {shared} shared memory" if shared else ""),
+    ]
+    return " · ".join(str(part) for part in parts if part)
+
+
+def _grid(rows: list[dict[str, str]]) -> list[str]:
+    titles = [title for title in max(rows, key=len) if any(cells.get(title, "-") != "-" for cells in rows)]
+    lines = [titles, *([cells.get(title, "-") for title in titles] for cells in rows)]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(titles))]
+    return [
+        "  ".join(
+            cell.ljust(width) if title in LEFT_ALIGNED else cell.rjust(width)
+            for cell, title, width in zip(line, titles, widths, strict=True)
+        ).rstrip()
+        for line in lines
+    ]

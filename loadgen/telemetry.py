@@ -1,0 +1,204 @@
+"""What the server says about a run: Triton's statistics and its Prometheus metrics."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from http.client import HTTPException
+from statistics import fmean
+
+import gevent
+from geventhttpclient import HTTPClient
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from loadgen.access import Access
+from loadgen.address import TRITON_PORTS, Address, parse_url
+from loadgen.control import Control, Json
+from loadgen.errors import FleetmarkError
+from loadgen.model import Model
+from loadgen.records import Records
+
+METRICS_PORT = 8002
+POLL_S = 0.5
+PHASES = ("queue", "compute_input", "compute_infer", "compute_output")
+# Each counter's name in the metrics, and its factor to the statistics' nanoseconds.
+METRIC_COUNTERS = {
+    "nv_inference_request_success": ("success", 1),
+    "nv_inference_count": ("samples", 1),
+    "nv_inference_exec_count": ("executions", 1),
+    "nv_cache_num_hits_per_model": ("cache_hits", 1),
+} | {f"nv_inference_{phase}_duration_us": (phase, 1000) for phase in PHASES}
+FIGURES = (
+    *(f"{phase}_ms" for phase in PHASES),
+    *("executed_batch_size", "cache_hits", "gpu_utilization", "gpu_memory_bytes", "gpu_memory_total_bytes"),
+    *("power_w", "energy_j_per_sample"),
+)
+
+
+def metrics_addresses(urls: list[str] | None, servers: list[Address], access: Access) -> list[Address]:
+    """The metrics that the user named, or else those of servers on Triton's default ports, if they answer."""
+    if urls is None:
+        if any(a.port != TRITON_PORTS[a.protocol] or a.tls or a.prefix for a in servers):
+            return []
+        guessed = [Address("http", False, server.host, METRICS_PORT, "/metrics") for server in servers]
+        return guessed if all("nv_" in (fetch_metrics(address, access) or "") for address in guessed) else []
+    addresses = [parse_url(url, "http") for url in urls]
+    addresses = list(dict.fromkeys(replace(a, prefix=a.prefix or "/metrics") for a in addresses))
+    for address in addresses:
+        if fetch_metrics(address, access) is None:
+            raise FleetmarkError(
+                f"no metrics come from {address}. Triton's are at HOST:8002. Correct --metrics-url."
+            )
+    return addresses
+
+
+def fetch_metrics(address: Address, access: Access) -> str | None:
+    tls: Json = {"ssl": True, "ssl_context_factory": lambda **_: access.tls_context()} if address.tls else {}
+    client = HTTPClient(address.host, address.port, connection_timeout=2, network_timeout=2, **tls)
+    with closing(client), suppress(OSError, HTTPException):
+        response = client.get(address.prefix, headers=access.headers)
+        return bytes(response.read()).decode(errors="replace") if response.status_code == 200 else None
+    return None
+
+
+@dataclass
+class Telemetry:
+    figures: Json = field(default_factory=lambda: dict.fromkeys(FIGURES))
+    replicas: int | None = None
+    gpus_seen: int | None = None  # over all replicas, where the metrics cover them all
+    note: str | None = None
+
+
+class Observer:
+    """Reads the server's counters around a run and its GPU gauges during it."""
+
+    def __init__(
+        self, servers: list[Control], metrics: list[Address], access: Access, models: list[Model]
+    ) -> None:
+        self._servers, self._metrics, self._access, self._models = servers, metrics, access, models
+        self._before: list[Counter[str] | None] = []
+        self._polls: list[str] = []
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self._before, self._polls = self._counters(), []
+        poller = gevent.spawn(self._poll)
+        try:
+            yield
+        finally:
+            poller.kill()
+
+    def result(self, records: Records, batch_size: int) -> Telemetry:
+        succeeded = len(records) - records.errors
+        if not succeeded:
+            return Telemetry()
+        telemetry = Telemetry()
+        # Counters count only if they grew by this run's queries. Behind a balancer two readings come from
+        # any two replicas, and their difference means nothing.
+        for wait_s in (0, 0.2):  # Triton counts a query just after it has answered
+            time.sleep(wait_s)
+            sources = zip(
+                self._before, self._counters(), (len(self._servers), len(self._metrics)), strict=True
+            )
+            deltas = [(_minus(after, before), count) for before, after, count in sources if before and after]
+            if ours := [entry for entry in deltas if succeeded <= entry[0]["success"] <= len(records)]:
+                delta, telemetry.replicas = ours[0]
+                telemetry.figures |= _counter_figures(delta)
+                break
+        else:
+            if deltas:
+                telemetry.note = (
+                    "The server's counters did not grow by this run's queries, so its statistics and the number "
+                    "of replicas are unknown. Other clients were active, or a balancer hides several replicas: "
+                    "then give a --metrics-url for each."
+                )
+            else:
+                telemetry.replicas = len(self._servers)
+        if telemetry.replicas == len(self._metrics) and any(model.device != "cpu" for model in self._models):
+            self._add_gpus(telemetry, succeeded * batch_size / records.duration_s)
+        return telemetry
+
+    def _poll(self) -> None:
+        pause_s = POLL_S
+        while self._metrics:
+            gevent.sleep(pause_s)
+            # Only kept for now: parsing could delay the sends of a worker in this process.
+            if text := self._all_metrics():
+                self._polls.append(text)
+            if len(self._polls) >= 64:
+                self._polls, pause_s = self._polls[::2], pause_s * 2
+
+    def _all_metrics(self) -> str | None:
+        texts = [fetch_metrics(address, self._access) for address in self._metrics]
+        return "\n".join(filter(None, texts)) if texts and all(texts) else None
+
+    def _counters(self) -> list[Counter[str] | None]:
+        """The models' counters, summed over the servers: from the statistics, and from the metrics."""
+        return [self._statistics(), self._metric_counters()]
+
+    def _statistics(self) -> Counter[str] | None:
+        counters: Counter[str] = Counter()
+        try:
+            for server in self._servers:
+                for entry in (e for model in self._models for e in server.statistics(model.name)):
+                    stats = entry.get("inference_stats", {})
+                    counters["success"] += int(stats.get("success", {}).get("count", 0))
+                    counters["cache_hits"] += int(stats.get("cache_hit", {}).get("count", 0))
+                    counters["samples"] += int(entry.get("inference_count", 0))
+                    counters["executions"] += int(entry.get("execution_count", 0))
+                    counters.update({phase: int(stats.get(phase, {}).get("ns", 0)) for phase in PHASES})
+        except FleetmarkError:
+            return None
+        return counters
+
+    def _metric_counters(self) -> Counter[str] | None:
+        counters: Counter[str] = Counter()
+        names = {model.name for model in self._models}
+        for sample in _samples(self._all_metrics() or ""):
+            counter, factor = METRIC_COUNTERS.get(sample.name.removesuffix("_total"), (None, 0))
+            if counter and sample.labels.get("model") in names:
+                counters[counter] += round(sample.value * factor)
+        return counters
+
+    def _add_gpus(self, telemetry: Telemetry, samples_per_s: float) -> None:
+        readings: dict[str, dict[str, list[float]]] = {}  # by gauge, then by GPU
+        # Triton refreshes its gauges only now and then, so the first readings can be from before the load.
+        for text in self._polls[len(self._polls) // 4 :]:
+            for sample in _samples(text):
+                if gpu := sample.labels.get("gpu_uuid"):
+                    readings.setdefault(sample.name, {}).setdefault(gpu, []).append(sample.value)
+        figures = telemetry.figures
+        if utilization := readings.get("nv_gpu_utilization"):
+            telemetry.gpus_seen = len(utilization)
+            figures["gpu_utilization"] = round(fmean(map(fmean, utilization.values())), 4)
+        if used := readings.get("nv_gpu_memory_used_bytes"):
+            fullest = max(used, key=lambda gpu: max(used[gpu]))
+            figures["gpu_memory_bytes"] = int(max(used[fullest]))
+            total = readings.get("nv_gpu_memory_total_bytes", {}).get(fullest)
+            figures["gpu_memory_total_bytes"] = int(total[0]) if total else None
+        if power_w := sum(map(fmean, readings.get("nv_gpu_power_usage", {}).values())):
+            figures |= {"power_w": round(power_w, 1), "energy_j_per_sample": power_w / samples_per_s}
+
+
+def _samples(text: str) -> list[Sample]:
+    try:
+        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    except ValueError:
+        return []
+
+
+def _minus(after: Counter[str], before: Counter[str]) -> Counter[str]:
+    return Counter({name: after[name] - before[name] for name in after})
+
+
+def _counter_figures(delta: Counter[str]) -> Json:
+    computed = delta["success"] - delta["cache_hits"]
+    queries = dict.fromkeys(PHASES, computed) | {"queue": delta["success"]}
+    return {f"{p}_ms": round(delta[p] / queries[p] / 1e6, 6) if queries[p] > 0 else None for p in PHASES} | {
+        "executed_batch_size": round(delta["samples"] / delta["executions"], 3)
+        if delta["executions"]
+        else None,
+        "cache_hits": delta["cache_hits"],
+    }

@@ -1,0 +1,235 @@
+"""Runs one load on one worker: sends each query when it is due, and records how it ended."""
+
+import gc
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, cycle
+from time import monotonic_ns, thread_time_ns
+
+import gevent
+import numpy as np
+from gevent.event import Event
+
+from loadgen import job, status
+from loadgen.job import Load, Report
+from loadgen.records import Records
+from loadgen.wire.connection import Pool
+from loadgen.wire.request import Query, Request
+from loadgen.wire.timer import Timer
+
+NEVER = 2**62
+TICK_S = 0.25  # how often records leave the hot path, and timeouts are looked for
+BURST = 32  # sends in a row before the answers get their turn
+# A sleeping core takes tens of microseconds to wake, so the timer fires this early and the loop polls.
+LEAD_NS = 100_000
+MAX_LATE_NS = 2 * 10**9
+SUSTAINED_FAILURES, SUSTAINED_NS = 8, 2 * 10**9
+GRACE_NS = 2 * 10**9  # how long a stopped run waits for its backlog
+
+
+class Driver:
+    """`take` gives the next request, or raises IndexError when shared memory has no free slot."""
+
+    def __init__(
+        self,
+        pools: list[Pool],
+        take: Callable[[], Request],
+        load: Load,
+        *,
+        max_in_flight: int,
+        worker: int,
+        on_block: Callable[[Records], None],
+        on_kept: Callable[[Request, Sequence[bytes]], None],
+    ) -> None:
+        self._pools, self._take, self._load, self._worker = pools, take, load, worker
+        self._max_in_flight, self._on_block, self._on_kept = max_in_flight, on_block, on_kept
+        # A prime number of draws, so that the cycle keeps step with no other.
+        draws = np.random.default_rng([load.seed, worker]).permutation(8209) % len(pools)
+        self._route = cycle([pools[draw].send for draw in draws]).__next__
+        self._log = array("q")  # four numbers a query: due, sent, done, and model << 16 | status
+        self._in_flight = 0
+        self._sending = True
+        self._drained = Event()
+        self._closed_loop = load.concurrency is not None
+        self._queries_left = load.min_queries
+        self._start_ns = self._end_ns = 0
+        self._schedule: Iterator[int] = iter(())
+        self._next_due = self._wake_ns = NEVER
+        self._abandon_ns = NEVER
+        self._lag_ns = self._polling_ns = self._cpu_ns = 0
+        self._cpu = 0.0
+        self._misses = [0] * len(load.give_up or ())
+        self._failures_in_a_row = self._last_success_ns = 0
+        self._failed = False
+        self._messages: dict[str, str] = {}
+        self._stopped: str | None = None
+        self._stop_detail = ""
+
+    def run(self, start_ns: int, schedule: Iterator[np.ndarray]) -> Report:
+        """Run from that monotonic time until every query has ended. A closed loop has no schedule."""
+        self._start_ns = self._last_success_ns = start_ns
+        self._end_ns = start_ns + round(self._load.duration_s * 1e9)
+        self._schedule = chain.from_iterable((due + start_ns).tolist() for due in schedule)
+        for pool in self._pools:
+            pool.sink = self
+        self._timer = Timer(gevent.get_hub().loop, self._begin_loop if self._closed_loop else self._on_timer)
+        gc.freeze()  # a full collection would stop the loop for tens of milliseconds
+        try:
+            self._next_due = NEVER if self._closed_loop else next(self._schedule, NEVER)
+            self._cpu_ns = thread_time_ns()
+            self._wake_ns = max(start_ns, monotonic_ns())
+            self._timer.arm(start_ns - (0 if self._closed_loop else LEAD_NS))
+            while not self._drained.wait(TICK_S):
+                self._tick()
+            self._hand_over()
+        finally:
+            self._sending = False
+            self._timer.close()
+            self._expire(NEVER, status.ABANDONED)
+            gc.unfreeze()
+        return Report(self._cpu, self._lag_ns, self._stopped, self._stop_detail, self._messages)
+
+    def stop(self, cause: str | None, detail: str = "") -> None:
+        """Send no more. `cause` is None when another worker's run ended early."""
+        if self._sending:
+            self._stopped, self._stop_detail = cause, detail
+            self._end_sending()
+        # A hopeless probe has a short backlog, and the next probe needs the server idle.
+        if cause not in (None, job.HOPELESS):
+            self._abandon_ns = min(self._abandon_ns, monotonic_ns() + GRACE_NS)
+
+    def finish(self, query: Query, code: int, body: Sequence[bytes]) -> None:
+        now = monotonic_ns()
+        request, due, sent = query
+        self._log.extend((due, sent, now, request.target << 16 | code))
+        self._in_flight -= 1
+        if code:
+            self._on_failure(code, body)
+        elif request.keep:
+            self._on_kept(request, body)
+        # The server may yet write to the slot of a query that it has not answered.
+        if request.release and (code == status.OK or code >= 100 or code == status.NOT_CONNECTED):
+            request.release(request)
+        if not self._sending:
+            if not self._in_flight:
+                self._drained.set()
+        elif not self._closed_loop:
+            if now >= self._next_due:  # a long run of answers must not hold up the schedule
+                self._send_due(now)
+        elif now < self._end_ns or (self._queries_left > 0 and not self._failed):
+            self._send(now, now)
+        else:
+            self._end_sending()
+
+    def resend(self, query: Query, pool: Pool) -> None:
+        if monotonic_ns() - query[2] > self._load.timeout_s * 1e9:
+            self.finish(query, status.TIMED_OUT, ())
+        else:
+            pool.send(query)
+
+    def _send(self, due: int, now: int) -> None:
+        if self._in_flight >= self._max_in_flight:
+            self.stop(job.BACKLOG, "limit")
+            return
+        try:
+            request = self._take()
+        except IndexError:
+            self.stop(job.BACKLOG, "slots")
+            return
+        self._in_flight += 1
+        self._queries_left -= 1
+        self._route()((request, due, now))
+
+    def _begin_loop(self) -> None:
+        self._timer.arm(NEVER)
+        for _ in range(self._load.concurrency or 0):
+            if self._sending:
+                now = monotonic_ns()
+                self._send(now, now)
+
+    def _send_due(self, now: int) -> None:
+        self._send(self._next_due, now)
+        if self._sending:
+            self._next_due = next(self._schedule, NEVER)
+            if self._next_due == NEVER:
+                self._end_sending()
+
+    def _on_timer(self) -> None:
+        now = monotonic_ns()
+        waited = now - self._wake_ns
+        if waited > self._lag_ns:
+            self._lag_ns = waited
+        if now < self._next_due <= now + LEAD_NS:
+            # The expired timer stays readable, so the loop polls, and reads answers meanwhile.
+            if 0 < waited < 10_000:  # a turn of the loop that did nothing else
+                self._polling_ns += waited
+            self._wake_ns = now
+            return
+        for _ in range(BURST):
+            if now < self._next_due:
+                break
+            self._send_due(now)
+            now = monotonic_ns()
+        if self._next_due == NEVER:
+            self._end_sending()
+        elif now - self._next_due > MAX_LATE_NS:
+            self.stop(job.BEHIND)
+        elif self._next_due - now > LEAD_NS:
+            self._wake_ns = self._next_due - LEAD_NS
+            self._timer.arm(self._wake_ns)
+        else:
+            self._wake_ns = now
+
+    def _end_sending(self) -> None:
+        self._timer.arm(NEVER)
+        if self._sending:
+            self._sending, self._next_due = False, NEVER
+            busy_ns = thread_time_ns() - self._cpu_ns - self._polling_ns
+            # The floor keeps a run of a few queries from counting its set-up as a busy core.
+            self._cpu = min(1.0, max(0, busy_ns) / max(monotonic_ns() - self._start_ns, 10**8))
+        if not self._in_flight:
+            self._drained.set()
+
+    def _on_failure(self, code: int, body: Sequence[bytes]) -> None:
+        self._failed = True
+        if str(code) not in self._messages:
+            self._messages[str(code)] = b"".join(body)[:4096].decode(errors="replace")
+
+    def _expire(self, sent_before_ns: int, code: int) -> None:
+        for pool in self._pools:
+            pool.expire(sent_before_ns, code)
+
+    def _tick(self) -> None:
+        now = monotonic_ns()
+        timeout_ns = round(self._load.timeout_s * 1e9)
+        if now > self._abandon_ns:
+            self._expire(NEVER, status.ABANDONED)
+        elif self._in_flight and now - self._start_ns > timeout_ns:
+            self._expire(now - timeout_ns, status.TIMED_OUT)
+        self._hand_over()
+        if self._failures_in_a_row >= SUSTAINED_FAILURES and now - self._last_success_ns > SUSTAINED_NS:
+            self.stop(job.ERRORS)
+        elif self._load.give_up and self._sending:
+            misses = self._misses.copy()
+            for request, due, _ in chain.from_iterable(pool.in_flight() for pool in self._pools):
+                misses[request.target] += now - due > self._load.give_up[request.target][0]
+            if any(count > allowed for count, (_, allowed) in zip(misses, self._load.give_up, strict=True)):
+                self.stop(job.HOPELESS)
+
+    def _hand_over(self) -> None:
+        """Pass on the queries that ended since the last tick."""
+        if not self._log:
+            return
+        log, self._log = np.frombuffer(self._log, np.int64).reshape(-1, 4), array("q")
+        due, sent, done = (log[:, :3] - self._start_ns).T
+        block = Records(due, sent, done, log[:, 3] & 0xFFFF, log[:, 3] >> 16, np.full(len(log), self._worker))
+        failed = block.status != status.OK
+        if failed.all():
+            self._failures_in_a_row += len(block)
+        else:
+            self._failures_in_a_row, self._last_success_ns = 0, monotonic_ns()
+        for model, (bound_ns, _) in enumerate(self._load.give_up or ()):
+            self._misses[model] += int(
+                np.count_nonzero((failed | (done - due > bound_ns)) & (block.model == model))
+            )
+        self._on_block(block)

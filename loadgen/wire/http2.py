@@ -1,0 +1,293 @@
+"""Unary gRPC calls over the least HTTP/2 that RFC 9113 allows. grpcio costs several times the CPU a call."""
+
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from urllib.parse import unquote
+
+import hpack
+
+from loadgen import status
+from loadgen.address import Address
+from loadgen.job import Job
+from loadgen.wire.connection import Connection, Pool
+from loadgen.wire.request import SMALL_BYTES, Query, Request
+
+DATA, HEADERS, RST_STREAM, SETTINGS, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = 0, 1, 3, 4, 6, 7, 8, 9
+END_STREAM = ACK = 0x1
+END_HEADERS, PADDED, PRIORITY = 0x4, 0x8, 0x20
+HEADER_TABLE_SIZE, ENABLE_PUSH, MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE, MAX_FRAME_SIZE = 1, 2, 3, 4, 5
+REFUSED_STREAM, CANCEL = 7, 8
+DEFAULT_WINDOW, DEFAULT_FRAME_BYTES, MAX_INT31 = 65_535, 16_384, 2**31 - 1
+
+# Several connections spread over the server's polling threads, and over the replicas behind a TCP balancer.
+CONNECTIONS = 8
+FRAME = struct.Struct(">IBI")  # length << 8 | type, flags, stream
+UINT32 = struct.Struct(">I")
+SETTING = struct.Struct(">HI")
+
+
+def frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
+    return FRAME.pack(len(payload) << 8 | kind, flags, stream) + payload
+
+
+# Without a header table an answer's headers are the same bytes every time, and are decoded once.
+# The windows are opened wide, since answers are read as they come.
+PREFACE = (
+    b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+    + frame(
+        SETTINGS,
+        0,
+        0,
+        SETTING.pack(HEADER_TABLE_SIZE, 0)
+        + SETTING.pack(ENABLE_PUSH, 0)
+        + SETTING.pack(INITIAL_WINDOW_SIZE, MAX_INT31),
+    )
+    + frame(WINDOW_UPDATE, 0, 0, UINT32.pack(MAX_INT31 - DEFAULT_WINDOW))
+)
+
+
+@lru_cache(maxsize=256)
+def read_headers(block: bytes) -> tuple[int | None, bytes]:
+    """Return the status that a header block settles, if any, and its message."""
+    headers = dict(hpack.Decoder().decode(block, raw=True))
+    message = unquote(headers.get(b"grpc-message", b"")).encode()
+    code = int(headers.get(b":status", 200))
+    if code != 200:  # a proxy's own answer
+        return code if 200 < code < 600 else status.MALFORMED, message
+    if b"grpc-status" in headers:
+        code = int(headers[b"grpc-status"])
+        return status.OK if code == 0 else status.GRPC + code if 0 < code < 100 else status.MALFORMED, message
+    return None, b""
+
+
+class GrpcPool(Pool):
+    def __init__(self, address: Address, job: Job, requests: list[Request]) -> None:
+        super().__init__(address, job.access, "h2")
+        headers = {
+            ":method": "POST",
+            ":scheme": "https" if address.tls else "http",
+            ":path": "/inference.GRPCInferenceService/ModelInfer",
+            ":authority": address.authority,
+            "content-type": "application/grpc",
+            "te": "trailers",
+        } | {name.lower(): value for name, value in job.access.headers.items()}
+        # Never indexed, so that one block serves every call on every connection.
+        self.headers = hpack.Encoder().encode([(*header, True) for header in headers.items()], huffman=False)
+        self.open: list[GrpcConnection] = []
+        self._turn = 0
+
+    def connections_for(self, queries: int) -> int:
+        return CONNECTIONS
+
+    def open_one(self) -> "GrpcConnection":
+        self.open.append(GrpcConnection(self))
+        return self.open[-1]
+
+    def send(self, query: Query) -> None:
+        connections = self.open
+        if len(connections) >= CONNECTIONS:
+            for _ in connections:
+                self._turn = turn = (self._turn + 1) % len(connections)
+                connection = connections[turn]
+                if len(connection.streams) < connection.max_streams:
+                    connection.send(query)
+                    return
+        self.open_one().send(query)
+
+
+@dataclass(slots=True)
+class Upload:
+    """A request whose body waits for flow control."""
+
+    request: Request
+    window: int
+    sent: int = 0
+
+
+class GrpcConnection(Connection):
+    pool: GrpcPool
+
+    def __init__(self, pool: GrpcPool) -> None:
+        super().__init__(pool)
+        self.streams: dict[int, Query] = {}
+        self.max_streams = 100  # until the server says; the RFC asks it for at least this many
+        self._next_stream = 1
+        self._retired = False
+        self._window = self._stream_window = DEFAULT_WINDOW
+        self._frame_bytes = DEFAULT_FRAME_BYTES
+        self._uploads: dict[int, Upload] = {}
+        self._bodies: dict[int, list[bytes]] = {}  # only for the answers that are wanted
+        self._unacknowledged_bytes = 0
+        self._partial_frame = b""
+        self._partial_headers = (0, b"")
+        self.write(PREFACE)
+
+    def send(self, query: Query) -> None:
+        stream, request, headers = self._next_stream, query[0], self.pool.headers
+        self._next_stream += 2
+        self.streams[stream] = query
+        if request.keep:
+            self._bodies[stream] = []
+        head = FRAME.pack(len(headers) << 8 | HEADERS, END_HEADERS, stream) + headers
+        size = len(request.body)
+        if size <= SMALL_BYTES and size <= self._window and size <= self._stream_window:
+            self._window -= size
+            self.write(head + FRAME.pack(size << 8 | DATA, END_STREAM, stream) + request.body)
+        else:
+            self._uploads[stream] = Upload(request, self._stream_window)
+            if not self._upload(stream, head):
+                self.write(head)
+        if stream > MAX_INT31 - 4:
+            self._retire()
+
+    def received(self, data: memoryview) -> None:
+        buffer = self._partial_frame + data
+        start, size = 0, len(buffer)
+        try:
+            while size - start >= 9 and not self.closed:
+                word, flags, stream = FRAME.unpack_from(buffer, start)
+                kind, end = word & 0xFF, start + 9 + (word >> 8)
+                if word >> 8 > DEFAULT_FRAME_BYTES:
+                    raise ValueError("this is not HTTP/2")
+                if end > size:
+                    break
+                if kind == DATA:
+                    self._on_data(flags, stream, buffer, start + 9, end)
+                elif kind == HEADERS and flags <= END_HEADERS | END_STREAM and flags & END_HEADERS:
+                    self._on_headers(flags, stream, buffer[start + 9 : end])
+                else:
+                    self._on_other(kind, flags, stream, buffer[start + 9 : end])
+                start = end
+        except (ValueError, IndexError, struct.error, hpack.HPACKError) as error:
+            self.lost(status.MALFORMED, str(error))
+        self._partial_frame = buffer[start:]
+
+    def lost(self, status: int, message: str) -> None:
+        self.close()
+        for stream in list(self.streams):
+            self._end(stream, status, message.encode())
+
+    def in_flight(self) -> Iterable[Query]:
+        return self.streams.values()
+
+    def expire(self, sent_before_ns: int, status: int) -> None:
+        for stream in [stream for stream, query in self.streams.items() if query[2] < sent_before_ns]:
+            self.write(frame(RST_STREAM, 0, stream, UINT32.pack(CANCEL)))
+            self._uploads.pop(stream, None)
+            self._end(stream, status, b"")
+
+    def close(self) -> None:
+        self._retire()
+        super().close()
+
+    def _retire(self) -> None:
+        """Take no more calls, and close after the last answer."""
+        if not self._retired:
+            self._retired = True
+            self.pool.open.remove(self)
+
+    def _upload(self, stream: int, head: bytes = b"") -> bool:
+        """Send as much of a body as both windows allow, after `head`. Return whether anything went."""
+        upload = self._uploads[stream]
+        size, before = len(upload.request.body), upload.sent
+        while (length := min(size - upload.sent, upload.window, self._window, self._frame_bytes)) > 0:
+            start, upload.sent = upload.sent, upload.sent + length
+            upload.window -= length
+            self._window -= length
+            head += FRAME.pack(length << 8 | DATA, END_STREAM if upload.sent == size else 0, stream)
+            self.write_body(head, upload.request, start, upload.sent)
+            head = b""
+        if upload.sent == size:
+            del self._uploads[stream]
+        return upload.sent > before
+
+    def _resume_uploads(self) -> None:
+        for stream in list(self._uploads):
+            if self._window <= 0:
+                return
+            self._upload(stream)
+
+    def _on_data(self, flags: int, stream: int, buffer: bytes, start: int, end: int) -> None:
+        self._unacknowledged_bytes += end - start
+        if self._unacknowledged_bytes > 2**28:
+            self.write(frame(WINDOW_UPDATE, 0, 0, UINT32.pack(self._unacknowledged_bytes)))
+            self._unacknowledged_bytes = 0
+        if stream in self._bodies:
+            self._bodies[stream].append(_unpadded(flags, buffer[start:end]))
+        if flags & END_STREAM:
+            self._end(stream, status.MALFORMED, b"the answer has no gRPC status")
+
+    def _on_headers(self, flags: int, stream: int, block: bytes) -> None:
+        code, message = read_headers(block)
+        if code is not None:
+            self._end(stream, code, message)
+        elif flags & END_STREAM:
+            self._end(stream, status.MALFORMED, b"the answer has no gRPC status")
+
+    def _on_other(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
+        if kind == WINDOW_UPDATE:
+            increment = UINT32.unpack(payload)[0] & MAX_INT31
+            if stream == 0:
+                self._window += increment
+                self._resume_uploads()
+            elif stream in self._uploads:
+                self._uploads[stream].window += increment
+                self._upload(stream)
+        elif kind == PING and not flags & ACK:
+            self.write(frame(PING, ACK, 0, payload))
+        elif kind == SETTINGS and not flags & ACK:
+            self._on_settings(dict(SETTING.iter_unpack(payload)))
+        elif kind in (HEADERS, CONTINUATION):
+            first_flags, block = self._partial_headers
+            if kind == HEADERS:
+                first_flags, block, payload = (
+                    flags,
+                    b"",
+                    _unpadded(flags, payload)[5 if flags & PRIORITY else 0 :],
+                )
+            self._partial_headers = first_flags, block + payload
+            if flags & END_HEADERS:
+                self._on_headers(first_flags, stream, block + payload)
+        elif kind == RST_STREAM:
+            self._uploads.pop(stream, None)
+            code = UINT32.unpack(payload)[0]
+            self._end(stream, None if code == REFUSED_STREAM else status.DROPPED, b"HTTP/2 error %d" % code)
+        elif kind == GOAWAY:
+            self._retire()
+            last_taken = UINT32.unpack_from(payload)[0] & MAX_INT31
+            for untaken in [stream for stream in self.streams if stream > last_taken]:
+                self._end(untaken, None, b"")
+            if not self.streams:
+                self.close()
+
+    def _on_settings(self, settings: dict[int, int]) -> None:
+        self.max_streams = settings.get(MAX_CONCURRENT_STREAMS, self.max_streams)
+        self._frame_bytes = min(settings.get(MAX_FRAME_SIZE, self._frame_bytes), 2**24 - 1)
+        growth = settings.get(INITIAL_WINDOW_SIZE, self._stream_window) - self._stream_window
+        self._stream_window += growth
+        for upload in self._uploads.values():
+            upload.window += growth
+        self.write(frame(SETTINGS, ACK, 0))
+        self._resume_uploads()
+
+    def _end(self, stream: int, code: int | None, message: bytes) -> None:
+        """End a call with that status. With None the server never took it up, and it is sent again."""
+        query = self.streams.pop(stream, None)
+        if query is None:
+            return
+        body = self._bodies.pop(stream, ())
+        if stream in self._uploads:  # answered before the whole request went
+            del self._uploads[stream]
+            self.write(frame(RST_STREAM, 0, stream, UINT32.pack(CANCEL)))
+        if self._retired and not self.streams:
+            self.close()
+        if code is None:
+            self.pool.sink.resend(query, self.pool)
+        else:
+            self.pool.sink.finish(query, code, (message,) if code else body)
+
+
+def _unpadded(flags: int, payload: bytes) -> bytes:
+    return payload[1 : len(payload) - payload[0]] if flags & PADDED else payload

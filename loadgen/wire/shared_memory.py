@@ -1,0 +1,136 @@
+"""Requests whose tensors lie in memory shared with the server. Only regions made here are ever touched."""
+
+import mmap
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import numpy as np
+
+from loadgen.control import Control, Refused
+from loadgen.errors import FleetmarkError
+from loadgen.wire.codec import Arrays, Place, tensor_bytes
+
+ALIGNMENT = 256
+SYSTEM_FOLDER = Path("/dev/shm")
+
+
+def aligned(size_bytes: int) -> int:
+    return -(-size_bytes // ALIGNMENT) * ALIGNMENT
+
+
+class Region:
+    """A block of system or CUDA memory, registered with each server until `cleanup` unwinds."""
+
+    def __init__(
+        self, kind: str, content: bytes | bytearray, servers: list[Control], cleanup: ExitStack
+    ) -> None:
+        self.name = f"fleetmark-{os.getpid()}-{secrets.token_hex(6)}"
+        self._kind, self._size = kind, len(content)
+        with ExitStack() as registering:
+            if kind == "system":
+                self._create_system(content, registering, cleanup)
+            else:
+                self._create_cuda(content, cleanup)
+            for server in servers:
+                self._register(server)
+                cleanup.callback(self._unregister, server)
+
+    def read(self, offset: int, size_bytes: int) -> bytes:
+        if self._kind == "system":
+            return self._mapping[offset : offset + size_bytes]
+        from cuda.bindings import runtime
+
+        copy = np.empty(size_bytes, np.uint8)
+        source = self._handle._base_addr + offset  # tritonclient can copy out only a region's start
+        runtime.cudaMemcpy(
+            copy.ctypes.data, source, size_bytes, runtime.cudaMemcpyKind.cudaMemcpyDeviceToHost
+        )
+        return copy.tobytes()
+
+    def _create_system(self, content: bytes | bytearray, registering: ExitStack, cleanup: ExitStack) -> None:
+        path = SYSTEM_FOLDER / self.name
+        try:
+            with open(os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600), "r+b") as file:
+                # Once the servers have it mapped the name can go, so not even SIGKILL leaves a file behind.
+                registering.callback(path.unlink)
+                file.write(content)  # written, not truncated: a full /dev/shm fails here and not as SIGBUS
+                file.flush()
+                self._mapping = cleanup.enter_context(mmap.mmap(file.fileno(), self._size))
+        except OSError as error:
+            raise FleetmarkError(
+                f"cannot put {self._size / 2**20:,.0f} MiB of shared memory in {SYSTEM_FOLDER}: {error.strerror}. "
+                "It needs Linux and room there (in a container, --shm-size). Or leave out --shared-memory."
+            ) from None
+
+    def _create_cuda(self, content: bytes | bytearray, cleanup: ExitStack) -> None:
+        try:
+            from tritonclient.utils import cuda_shared_memory as cuda
+
+            self._handle = cuda.create_shared_memory_region(self.name, self._size, 0)
+            cleanup.callback(cuda.destroy_shared_memory_region, self._handle)
+            cuda.set_shared_memory_region(self._handle, [np.frombuffer(content, np.uint8)])
+            self._raw_handle = cuda.get_raw_handle(self._handle)
+        except Exception as error:  # tritonclient's and CUDA's own kinds, or a missing package
+            raise FleetmarkError(
+                f"cannot create CUDA shared memory: {error.__cause__ or error}. It needs a GPU on this machine "
+                'and the `gpu` extra (pip install ".[gpu]"). Or use --shared-memory system.'
+            ) from None
+
+    def _register(self, server: Control) -> None:
+        try:
+            if self._kind == "system":
+                server.register_system_memory(self.name, f"/{self.name}", self._size)
+            else:
+                server.register_cuda_memory(self.name, self._raw_handle, 0, self._size)
+        except Refused as error:
+            raise FleetmarkError(
+                f"the server refuses {self._kind} shared memory: {error} Start Triton with "
+                "--allow-client-shm=true, on this machine and in this IPC namespace. Or leave out --shared-memory."
+            ) from None
+
+    def _unregister(self, server: Control) -> None:
+        with suppress(FleetmarkError):  # a server that has gone holds nothing
+            server.unregister_memory(self._kind, self.name)
+
+
+def share_inputs(
+    kind: str, batches: Iterator[Arrays], servers: list[Control], cleanup: ExitStack
+) -> list[tuple[Arrays, dict[str, Place]]]:
+    """Put a pool of inputs in one read-only region. Return each batch's shapes and places."""
+    content, laid = bytearray(), []
+    for arrays in batches:
+        spans = {}
+        for name, array in arrays.items():
+            data = tensor_bytes(array)
+            spans[name] = len(data), len(content)
+            content += data.ljust(aligned(len(data)), b"\0")
+        laid.append(({name: np.broadcast_to(0, array.shape) for name, array in arrays.items()}, spans))
+    region = Region(kind, content, servers, cleanup)
+    return [(shapes, {name: (region.name, *span) for name, span in spans.items()}) for shapes, spans in laid]
+
+
+class OutputSlots:
+    """One slot for each query in flight, so that no two answers overwrite each other."""
+
+    def __init__(
+        self, kind: str, sizes: dict[str, int], count: int, servers: list[Control], cleanup: ExitStack
+    ) -> None:
+        self._sizes, self._slot_bytes = sizes, slot_bytes(sizes)
+        self.region = Region(kind, bytes(count * self._slot_bytes), servers, cleanup)
+
+    def places(self, slot: int) -> dict[str, Place]:
+        places, offset = {}, slot * self._slot_bytes
+        for name, size in self._sizes.items():
+            places[name] = self.region.name, size, offset
+            offset += aligned(size)
+        return places
+
+    def read(self, slot: int) -> dict[str, bytes]:
+        return {name: self.region.read(offset, size) for name, (_, size, offset) in self.places(slot).items()}
+
+
+def slot_bytes(sizes: dict[str, int]) -> int:
+    return sum(map(aligned, sizes.values()))

@@ -1,0 +1,186 @@
+"""One worker's part of a measurement: prepares a job, then runs its share of each load."""
+
+import json
+import resource
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from time import monotonic_ns
+
+import numpy as np
+
+from loadgen import arrivals, status
+from loadgen.address import parse_url
+from loadgen.errors import FleetmarkError
+from loadgen.inputs import Arrays
+from loadgen.job import BACKLOG, Job, Load, Report
+from loadgen.output_check import Sampler, difference
+from loadgen.records import Records
+from loadgen.textfile import printable
+from loadgen.wire.codec import tensor_bytes
+from loadgen.wire.connection import Pool
+from loadgen.wire.driver import Driver
+from loadgen.wire.http1 import HttpPool
+from loadgen.wire.http2 import GrpcPool
+from loadgen.wire.request import Request
+from loadgen.wire.supply import Supply
+
+SPARE_FILES = 64
+
+
+def split(total: int, worker: int, workers: int) -> int:
+    """One worker's part of a count. The parts add up to the total, and the first workers get the rest."""
+    return (total + workers - 1 - worker) // workers
+
+
+class Worker:
+    def __init__(self, job: Job, index: int = 0, workers: int = 1) -> None:
+        self._job, self._index, self._workers = job, index, workers
+        self._driver: Driver | None = None
+        self._idle_answers: dict[Hashable, Arrays] = {}
+        addresses = [parse_url(url) for url in job.urls]
+        self._max_in_flight = max(1, split(job.max_in_flight, index, workers))
+        self._open_files: int | None = None  # set when the system's limit is the tighter one
+        if addresses[0].protocol == "http":
+            files = _raise_file_limit(self._max_in_flight * len(addresses) + SPARE_FILES)
+            if files - SPARE_FILES < self._max_in_flight:
+                self._open_files, self._max_in_flight = files, max(1, files - SPARE_FILES)
+        with ExitStack() as cleanup:
+            self._supply = Supply(job, index, self._max_in_flight, cleanup)
+            pool = HttpPool if addresses[0].protocol == "http" else GrpcPool
+            self._pools: list[Pool] = [pool(address, job, self._supply.requests) for address in addresses]
+            self._cleanup = cleanup.pop_all()
+
+    def learn_idle_answers(self, timeout_s: float) -> None:
+        """For --check-outputs: ask for each checked batch alone, on an idle server."""
+        load, blocks = Load(0, 1, timeout_s, concurrency=1), list[Records]()
+        for request in self._supply.wanted():  # a failure now and then is for the measurement to report
+            sampler = Sampler()
+            self._drive(load, iter([request]).__next__, monotonic_ns(), blocks.append, sampler)
+            with suppress(ValueError):
+                self._idle_answers |= {key: self._supply.decode(answer) for key, answer, _ in sampler.kept}
+        if not self._idle_answers:
+            code = int(blocks[-1].status[0]) or status.MALFORMED
+            raise FleetmarkError(
+                f"--check-outputs got no answer from the idle server: {status.explain(code)}"
+            )
+
+    def connect(self, load: Load) -> None:
+        """Open the connections that a load will need, before its clock starts."""
+        queries = split(load.concurrency or load.connections, self._index, self._workers)
+        for pool in self._pools if queries else ():
+            pool.open_ahead(min(queries, self._max_in_flight // len(self._pools)))
+
+    def run(self, load: Load, start_ns: int, on_block: Callable[[Records], None]) -> Report:
+        """Run this worker's share of a load, from that time on its own monotonic clock."""
+        if load.concurrency is not None:
+            senders = min(self._workers, load.concurrency)
+            if self._index >= senders:
+                return Report()
+            concurrency, min_queries = (
+                split(n, self._index, senders) for n in (load.concurrency, load.min_queries)
+            )
+            load = replace(load, concurrency=concurrency, min_queries=min_queries)
+        sampler = Sampler()
+        report = self._drive(load, self._supply.taker(), start_ns, on_block, sampler)
+        messages = {code: self._readable(text) for code, text in report.messages.items()}
+        report = replace(report, messages=messages)
+        if report.stopped == BACKLOG:
+            report = replace(report, stop_detail=self._backlog_limit(report.stop_detail))
+        return self._measure_answers(report, sampler) if self._job.trial else self._check(report, sampler)
+
+    def stop(self, cause: str | None = None) -> None:
+        if self._driver:
+            self._driver.stop(cause)
+
+    def close(self) -> None:
+        for pool in self._pools:
+            pool.close()
+        self._cleanup.close()
+
+    def _drive(
+        self,
+        load: Load,
+        take: Callable[[], Request],
+        start_ns: int,
+        on_block: Callable[[Records], None],
+        sampler: Sampler,
+    ) -> Report:
+        def on_kept(request: Request, body: Sequence[bytes]) -> None:
+            sampler.offer((request.target, request.batch), lambda: self._supply.read(request, body))
+
+        self._driver = Driver(
+            self._pools,
+            take,
+            load,
+            max_in_flight=self._max_in_flight,
+            worker=self._index,
+            on_block=on_block,
+            on_kept=on_kept,
+        )
+        try:
+            return self._driver.run(start_ns, self._schedule(load))
+        finally:
+            self._driver = None
+
+    def _schedule(self, load: Load) -> Iterator[np.ndarray]:
+        if load.arrivals is not None:
+            whole = arrivals.chunks(np.frombuffer(load.arrivals, np.int64))
+        elif load.qps is not None:
+            whole = arrivals.poisson(
+                load.qps, load.seed, load.duration_s, load.min_queries, arrivals.CHUNK * self._workers
+            )
+        else:
+            return iter(())
+        return arrivals.share(whole, self._index, self._workers)
+
+    def _check(self, report: Report, sampler: Sampler) -> Report:
+        differences = []
+        answers = [
+            (self._idle_answers[key], answer) for key, answer, _ in sampler.kept if key in self._idle_answers
+        ]
+        for idle, answer in answers:
+            try:
+                differences.append(difference(idle, self._supply.decode(answer), self._job.tolerance or 0))
+            except ValueError as error:
+                differences.append(str(error))
+        found = [text for text in differences if text]
+        return replace(
+            report, checked=len(answers), differing=len(found), difference=self._readable("".join(found[:1]))
+        )
+
+    def _measure_answers(self, report: Report, sampler: Sampler) -> Report:
+        """Decode a trial's answer, to be sure that what comes back with a 200 is an inference."""
+        for _, answer, size in sampler.kept[:1]:
+            try:
+                outputs = self._supply.decode(answer)
+            except ValueError as error:
+                return replace(report, differing=1, difference=self._readable(str(error)))
+            sizes = {name: len(tensor_bytes(array)) for name, array in outputs.items() if array is not None}
+            request_bytes = len(self._supply.requests[0].body)
+            return replace(report, request_bytes=request_bytes, response_bytes=size, output_bytes=sizes)
+        return report
+
+    def _backlog_limit(self, limit: str) -> str:
+        if limit == "slots":
+            return "every output slot of shared memory was in use"
+        if self._open_files:
+            return f"the queries in flight reached the open-file limit of {self._open_files:,} (see `ulimit -Hn`)"
+        return f"the queries in flight reached --max-in-flight ({self._job.max_in_flight:,})"
+
+    def _readable(self, message: str) -> str:
+        with suppress(ValueError, KeyError, TypeError):
+            message = str(json.loads(message)["error"])
+        return " ".join(printable(self._job.access.redact(message)).split())[:400]
+
+
+def _raise_file_limit(wanted: int) -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS calls its hard limit infinite, and then refuses more than 10,240.
+    for limit in (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), 10_240):
+        if soft == resource.RLIM_INFINITY or limit <= soft:
+            break
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+            return limit
+    return wanted if soft == resource.RLIM_INFINITY else soft
