@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from exporters import torch_format
+from exporters import fp8, torch_format
 from exporters.agreement import TOLERANCES, Arrays, Runner, check_agreement
 from exporters.config import model_config, write_config
 from exporters.description import describe_network, flops_per_sample
@@ -103,6 +103,8 @@ def _fetch(variant: Variant, checkpoint: str) -> Path | None:
 
 
 def _write_torch(variant: Variant, source: Network, version_dir: Path) -> tuple[Runner, dict[str, Any]]:
+    if variant.precision == "fp8":
+        source = fp8.quantise(source, variant.calibration_samples())
     torch_format.write(version_dir, variant.network, source, variant.precision)
     size = (version_dir / torch_format.WEIGHTS_FILE).stat().st_size
     return torch_format.runner(version_dir), {"weight_bytes": size}

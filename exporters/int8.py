@@ -1,11 +1,11 @@
 """Quantises an ONNX graph with symmetric INT8 QuantizeLinear and DequantizeLinear nodes.
 
-ONNX Runtime's own quantiser either clips at the largest value or keeps every activation of every sample in
-memory, and it cannot quantise just the shortcut of a residual sum, which TensorRT needs to fuse a block.
+ONNX Runtime's own quantiser needs another large package for smoothing, without which BERT is far off, and it
+cannot quantise just the shortcut of a residual sum, which TensorRT needs to fuse a block.
 """
 
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +15,10 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass, TopologicalSortPass
 from exporters import onnx_format
 from exporters.agreement import Arrays
 
-LARGEST = 127
 # Narrower layers cost nothing, and often carry the outputs.
 MIN_CHANNELS = 9
-# Activations are counted by the top bits of their FP32 form, which gives 16 bins to each power of two.
-DROPPED_BITS = 19
-BIN_EDGES = (np.arange(0x7F800000 >> DROPPED_BITS, dtype=np.uint32) << DROPPED_BITS).view(np.float32)
+# SmoothQuant's alpha (Xiao et al., 2022): how much of an outlying feature's range moves into the weights.
+SMOOTHING = 0.7
 
 
 def quantise(model: ir.Model, samples: Iterable[Arrays], *, scratch: Path, weight_bits: int) -> None:
@@ -28,47 +26,42 @@ def quantise(model: ir.Model, samples: Iterable[Arrays], *, scratch: Path, weigh
     graph = model.graph
     layers = {node: axis for node in graph if (axis := _output_channel_axis(node)) is not None}
     uses = [(node, 0) for node in layers] + [(node, 1) for node in graph if _is_residual_sum(node, layers)]
-    activations = list(dict.fromkeys(_input(node, index) for node, index in uses))
-    rounded = {}
-    for value, counts in zip(activations, _histograms(model, activations, samples, scratch), strict=True):
-        scale = _scale_inputs(graph, value, np.array(best_clip(counts) / LARGEST))
-        quantised = _append(graph, "QuantizeLinear", [value, *scale], f"{value.name}.int8")
-        rounded[value] = _append(graph, "DequantizeLinear", [quantised, *scale], f"{value.name}.rounded")
-    for node, index in uses:
-        node.replace_input_with(index, rounded[_input(node, index)])
+    peaks = _peaks(model, list(dict.fromkeys(_input(*use) for use in uses)), samples, scratch)
+
     for node, axis in layers.items():
-        node.replace_input_with(1, _quantised_weight(graph, node, axis, 2 ** (weight_bits - 1) - 1))
+        weight = _array(_input(node, 1)).astype(np.float32)
+        if node.op_type != "Conv":
+            weight = _smooth(graph, node, weight, axis, peaks)
+        node.replace_input_with(1, _rounded_weight(graph, node, weight, axis, weight_bits))
+    rounded: dict[ir.Value, ir.Value] = {}
+    for node, index in uses:
+        value = _input(node, index)
+        if value not in rounded:
+            scale = _scale(graph, f"{value.name}", value, np.array(peaks[value].max() / 127))
+            steps = _append(graph, "QuantizeLinear", [value, *scale], f"{value.name}.int8")
+            rounded[value] = _append(graph, "DequantizeLinear", [steps, *scale], f"{value.name}.rounded")
+        node.replace_input_with(index, rounded[value])
     RemoveUnusedNodesPass()(model)
     TopologicalSortPass()(model)
 
 
-def best_clip(counts: np.ndarray) -> float:
-    """The magnitude to clip at for the least squared error: a wider range clips less and rounds more."""
-    magnitudes = BIN_EDGES[1:][counts[1:] > 0].astype(np.float64) * (1 + 1 / 32)
-    if not magnitudes.size:
-        return 1.0
-    clips = magnitudes[:, None]
-    rounding = np.minimum((clips / LARGEST) ** 2 / 12, magnitudes**2)
-    errors = np.where(magnitudes > clips, (magnitudes - clips) ** 2, rounding) @ counts[1:][counts[1:] > 0]
-    return float(magnitudes[errors.argmin()])
-
-
-def _histograms(
+def _peaks(
     model: ir.Model, values: list[ir.Value], samples: Iterable[Arrays], scratch: Path
-) -> np.ndarray:
+) -> dict[ir.Value, np.ndarray]:
+    """The largest magnitude that each value takes at each index of its last axis."""
     graph = model.graph
     outputs = list(graph.outputs)
-    counts = np.zeros((len(values), len(BIN_EDGES)), np.int64)
+    peaks: dict[ir.Value, np.ndarray] = {}
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         graph.outputs[:] = values
         onnx_format.save(model, Path(folder))
         graph.outputs[:] = outputs
         run = onnx_format.runner(Path(folder))
         for sample in samples:
-            for row, activation in zip(counts, run(sample), strict=True):
-                bins = np.abs(activation, dtype=np.float32).ravel().view(np.int32) >> DROPPED_BITS
-                row += np.bincount(bins, minlength=len(row))[: len(row)]
-    return counts
+            for value, activation in zip(values, run(sample), strict=True):
+                peak = np.abs(activation, dtype=np.float32).reshape(-1, activation.shape[-1]).max(0)
+                peaks[value] = np.maximum(peaks.get(value, peak), peak)
+    return peaks
 
 
 def _output_channel_axis(node: ir.Node) -> int | None:
@@ -80,7 +73,7 @@ def _output_channel_axis(node: ir.Node) -> int | None:
     return axis if min(channels, weight.size // channels) >= MIN_CHANNELS else None
 
 
-def _is_residual_sum(node: ir.Node, layers: Iterable[ir.Node]) -> bool:
+def _is_residual_sum(node: ir.Node, layers: Collection[ir.Node]) -> bool:
     return (
         node.op_type == "Add"
         and _input(node, 0).producer() in layers
@@ -89,24 +82,37 @@ def _is_residual_sum(node: ir.Node, layers: Iterable[ir.Node]) -> bool:
     )
 
 
-def _quantised_weight(graph: ir.Graph, node: ir.Node, axis: int, largest: int) -> ir.Value:
-    value = _input(node, 1)
-    weight = _array(value).astype(np.float32)
+def _smooth(
+    graph: ir.Graph, node: ir.Node, weight: np.ndarray, axis: int, peaks: dict[ir.Value, np.ndarray]
+) -> np.ndarray:
+    """Divide each input feature of a linear layer by a factor, and return the weight that makes up for it."""
+    value = _input(node, 0)
+    # A feature that the samples never raised may still be used by other inputs.
+    peak = np.maximum(peaks[value], max(np.median(peaks[value]), 1e-3) / 4)
+    weight_peak = np.maximum(np.abs(weight).max(axis), 1e-3)
+    inverse = (weight_peak ** (1 - SMOOTHING) / peak**SMOOTHING).astype(_dtype(value))
+    factors = _constant(graph, f"{node.name}.smoothing", inverse)
+    smoothed = _append(graph, "Mul", [value, factors], f"{node.name}.smoothed")
+    smoothed.type, peaks[smoothed] = value.type, peak * inverse
+    node.replace_input_with(0, smoothed)
+    return weight / np.expand_dims(inverse, axis)
+
+
+def _rounded_weight(graph: ir.Graph, node: ir.Node, weight: np.ndarray, axis: int, bits: int) -> ir.Value:
+    name, largest = f"{node.name}.weight", 2 ** (bits - 1) - 1
     others = tuple(other for other in range(weight.ndim) if other != axis)
-    scale, zero = _scale_inputs(graph, value, np.abs(weight).max(others) / largest, f"{node.name}.weight")
+    scale, zero = _scale(graph, name, _input(node, 1), np.abs(weight).max(others) / largest)
     steps = np.rint(weight / np.expand_dims(_array(scale), others)).clip(-largest, largest)
-    stored = _constant(graph, f"{node.name}.weight", steps.astype(np.int8))
-    return _append(graph, "DequantizeLinear", [stored, scale, zero], f"{node.name}.weight.rounded", axis=axis)
+    stored = _constant(graph, name, steps.astype(np.int8))
+    return _append(graph, "DequantizeLinear", [stored, scale, zero], f"{name}.rounded", axis=axis)
 
 
-def _scale_inputs(graph: ir.Graph, value: ir.Value, step: np.ndarray, name: str = "") -> list[ir.Value]:
+def _scale(graph: ir.Graph, name: str, value: ir.Value, step: np.ndarray) -> list[ir.Value]:
     """The scale, in the type of `value`, and a zero point of 0: TensorRT takes no other."""
-    assert value.dtype is not None
-    dtype = value.dtype.numpy()
-    scale = np.maximum(step, np.finfo(np.float16).smallest_subnormal).astype(dtype)
+    scale = np.maximum(step, np.finfo(np.float16).smallest_subnormal).astype(_dtype(value))
     return [
-        _constant(graph, f"{name or value.name}.scale", np.asarray(scale)),
-        _constant(graph, f"{name or value.name}.zero", np.zeros(step.shape, np.int8)),
+        _constant(graph, f"{name}.scale", np.asarray(scale)),
+        _constant(graph, f"{name}.zero", np.zeros(step.shape, np.int8)),
     ]
 
 
@@ -132,3 +138,8 @@ def _input(node: ir.Node, index: int) -> ir.Value:
 def _array(value: ir.Value) -> np.ndarray:
     assert value.const_value is not None
     return value.const_value.numpy()
+
+
+def _dtype(value: ir.Value) -> np.dtype:
+    assert value.dtype is not None
+    return value.dtype.numpy()

@@ -27,7 +27,7 @@ DEFAULT_MODELS = ("resnet50", "bert_base")
 PRECISIONS_OF = {
     "onnx": ("fp32", "fp16", "int8"),
     "tensorrt": ("fp32", "fp16", "int8"),
-    "torch": ("fp32", "fp16"),
+    "torch": ("fp32", "fp16", "fp8"),
 }
 RUNTIMES = tuple(PRECISIONS_OF)
 PRECISIONS = tuple(dict.fromkeys(p for precisions in PRECISIONS_OF.values() for p in precisions))

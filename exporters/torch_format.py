@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from exporters import suite
+from exporters import fp8, suite
 from exporters.agreement import Arrays, Runner
 from exporters.errors import ExportError
 from exporters.network import Network
@@ -23,7 +23,8 @@ NETWORK_FILE = "model.json"
 
 
 def write(version_dir: Path, name: str, source: Network, precision: str) -> None:
-    state = source.in_precision(precision).state_dict()
+    # FP8 needs calibration, so its source comes already converted.
+    state = (source if precision == "fp8" else source.in_precision(precision)).state_dict()
     save_file({key: tensor.contiguous() for key, tensor in state.items()}, version_dir / WEIGHTS_FILE)
     stored = {"format": FORMAT, "network": name, "precision": precision, "config": asdict(source.config)}
     (version_dir / NETWORK_FILE).write_text(json.dumps(stored, indent=2) + "\n")
@@ -37,6 +38,8 @@ def load(version_dir: Path, device: torch.device | str) -> Network:
     if stored.get("format") != FORMAT:
         raise ExportError(f"{version_dir} was written by another version of Fleetmark. Export it again.")
     network = suite.skeleton(stored["network"], stored["config"])
+    if stored["precision"] == "fp8":
+        fp8.make_room(network)
     network.load_state_dict(load_file(version_dir / WEIGHTS_FILE), assign=True)
     network.to(device)
     for module in network.modules():

@@ -109,7 +109,9 @@ def plan_variant(
         raise ExportError(f"--seed is {seed}, but must be from 0 to {2**32 - 1}.")
     _check_memory(name, skeleton)
     samples = (
-        read_samples(calibration, name, skeleton.inputs) if calibration and precision == "int8" else None
+        read_samples(calibration, name, skeleton.inputs)
+        if calibration and precision in ("int8", "fp8")
+        else None
     )
     variant = Variant(name, skeleton, runtime, precision, max_batch_size, weights, seed, samples)
     if weights == "pretrained" and variant.checkpoint is None:

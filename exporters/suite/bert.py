@@ -52,7 +52,7 @@ class Layer(nn.Module):
 
 class Bert(Network):
     options = ("sequence_length",)
-    precisions = ("fp32", "fp16", "int8")
+    precisions = ("fp32", "fp16", "int8", "fp8")
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -9,7 +9,14 @@ from torch import Tensor, nn
 
 from exporters.decoder import Decoder, Tensors, regret
 from exporters.network import Workload
-from exporters.suite.recurrent import BidirectionalLSTM, LSTMCell, length_input, padding_scores, shorten_some
+from exporters.suite.recurrent import (
+    LSTM,
+    BidirectionalLSTM,
+    LSTMCell,
+    length_input,
+    padding_scores,
+    shorten_some,
+)
 from exporters.tensors import TensorSpec
 
 START_TOKEN = 2
@@ -31,13 +38,13 @@ class Encoder(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.first = BidirectionalLSTM(width, width)
-        self.second = nn.LSTM(2 * width, width, batch_first=True)
-        self.rest = nn.ModuleList(nn.LSTM(width, width, batch_first=True) for _ in range(LAYERS - 2))
+        self.second = LSTM(2 * width, width)
+        self.rest = nn.ModuleList(LSTM(width, width) for _ in range(LAYERS - 2))
 
     def forward(self, x: Tensor, length: Tensor) -> Tensor:
-        x = self.second(self.first(x, length))[0]
+        x = self.second(self.first(x, length))
         for layer in self.rest:
-            x = x + layer(x)[0]
+            x = x + layer(x)
         return x
 
 

@@ -97,6 +97,7 @@ def write(cache: Tensor, entry: Tensor, slots: Tensor, position: Tensor) -> Tens
 
 class GPT2(Decoder):
     options = ("sequence_length", "decode_steps")
+    precisions = ("fp32", "fp16", "fp8")
     step: Transformer
 
     def __init__(self, config: Config) -> None:

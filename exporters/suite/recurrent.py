@@ -21,13 +21,37 @@ class LSTMCell(nn.Module):
         return out.sigmoid() * cell.tanh(), cell
 
 
+class LSTM(nn.LSTM):
+    """One layer over [B, S, features], from a zero state."""
+
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__(features, width, batch_first=True)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        if not torch.compiler.is_exporting():
+            return super().forward(x)[0]
+        # The exporter would reach the same node, but only after a minute of tracing every time step.
+        weights, hidden_weights, *biases = (
+            torch.cat([gates[0], gates[3], gates[1], gates[2]])[None]  # ONNX's order of the gates
+            for gates in (parameter.chunk(4) for parameter in self.parameters())
+        )
+        hidden = torch.onnx.ops.symbolic(
+            "LSTM",
+            (x.transpose(0, 1), weights, hidden_weights, torch.cat(biases, dim=1)),
+            {"hidden_size": self.hidden_size},
+            dtype=x.dtype,
+            shape=(x.shape[1], 1, x.shape[0], self.hidden_size),
+        )
+        return hidden.squeeze(1).transpose(0, 1)
+
+
 class BidirectionalLSTM(nn.Module):
     """Reads each sequence backwards from its own end, without packing, which does not export."""
 
     def __init__(self, features: int, width: int) -> None:
         super().__init__()
-        self.forwards = nn.LSTM(features, width, batch_first=True)
-        self.backwards = nn.LSTM(features, width, batch_first=True)
+        self.forwards = LSTM(features, width)
+        self.backwards = LSTM(features, width)
 
     def forward(self, x: Tensor, length: Tensor) -> Tensor:
         position = torch.arange(x.shape[1], device=x.device)
@@ -36,7 +60,7 @@ class BidirectionalLSTM(nn.Module):
         def reverse(sequence: Tensor) -> Tensor:
             return sequence.gather(1, mirrored.expand(-1, -1, sequence.shape[2]))
 
-        return torch.cat([self.forwards(x)[0], reverse(self.backwards(reverse(x))[0])], dim=2)
+        return torch.cat([self.forwards(x), reverse(self.backwards(reverse(x)))], dim=2)
 
 
 def length_input(sequence_length: int) -> TensorSpec:

@@ -135,6 +135,7 @@ class AdaptiveSoftmax(nn.Module):
 
 class TransformerXL(Network):
     options = ("sequence_length", "memory_length")
+    precisions = ("fp32", "fp16", "fp8")
     distances: Tensor
 
     def __init__(self, config: Config) -> None:

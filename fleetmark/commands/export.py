@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibration",
         type=Path,
         metavar="PATH",
-        help="samples for INT8: an .npz file or a folder of images",
+        help="samples for INT8 and FP8: an .npz file or a folder of images",
     )
     for setting, meaning in SETTINGS.items():
         add(_flag(setting), type=int, metavar="N", help=meaning)
@@ -66,8 +66,8 @@ def main(args: argparse.Namespace) -> int:
     models = _models([word for word in words if not is_own_model(word)])
     runtimes = _choices("runtime", args.runtime, RUNTIMES)
     precisions = _choices("precision", args.precision, PRECISIONS)
-    if args.calibration and "int8" not in precisions:
-        raise ExportError("--calibration is for INT8. Add --precision int8.")
+    if args.calibration and not {"int8", "fp8"} & set(precisions):
+        raise ExportError("--calibration is for INT8 and FP8. Add --precision int8.")
     own_models = own_flags.plan_own_models(args, list(filter(is_own_model, words)), runtimes, precisions)
     settings = _settings(args, models, ("sequence_length",) if own_models else ())
 
