@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from exporters.variant import Variant
 
 DEFAULT_REPO = Path("model_repo")
-# Each flag sets the field of that name in the networks that have it as an option.
+# Each flag sets the field of that name in the networks that have it as an option: its meaning and its limit.
 SETTINGS = {
-    "sequence_length": "length of one input sample, in tokens or mel frames",
-    "decode_steps": "tokens or mel frames that gnmt, gpt2 and tacotron2 generate",
-    "memory_length": "earlier tokens that Transformer-XL attends to",
-    "max_table_rows": "cap on each of DLRM's 26 tables",
+    "sequence_length": ("length of one input sample, in tokens or mel frames", 2**17),
+    "decode_steps": ("tokens or mel frames that gnmt, gpt2 and tacotron2 generate", 2**17),
+    "memory_length": ("earlier tokens that Transformer-XL attends to", 2**17),
+    "max_table_rows": ("cap on each of DLRM's 26 tables", 2**31 - 1),
 }
 
 
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="samples for INT8 and FP8: an .npz file or a folder of images",
     )
-    for setting, meaning in SETTINGS.items():
+    for setting, (meaning, _) in SETTINGS.items():
         add(_flag(setting), type=int, metavar="N", help=meaning)
     own_flags.add_arguments(parser)
 
@@ -151,8 +151,9 @@ def _settings(
     given = {key: getattr(args, key) for key in SETTINGS if getattr(args, key) is not None}
     options = {model: skeleton(model).options if given else () for model in models}
     for key, value in given.items():
-        if value <= 0:
-            raise ExportError(f"{_flag(key)} is {value}, but must be above 0.")
+        most = SETTINGS[key][1]
+        if not 0 < value <= most:
+            raise ExportError(f"{_flag(key)} is {value}, but must be from 1 to {most:,}.")
         if not any(key in taken for taken in (used, *options.values())):
             takers = [model for model in SUITE if key in skeleton(model).options]
             raise ExportError(
