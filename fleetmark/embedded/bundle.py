@@ -1,0 +1,86 @@
+"""Packs what a GPU host with PyTorch but no network lacks: `python -m fleetmark.embedded.bundle`."""
+
+import argparse
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import tomllib
+import zipfile
+from pathlib import Path
+
+from fleetmark.embedded.host import require_linux
+from fleetmark.embedded.install import find_server
+from loadgen.errors import FleetmarkError
+
+CHECKOUT = Path(__file__).parents[2]
+PERF_ANALYZER = "perf-analyzer==2.60.0"
+# A PyTorch host has NumPy and Pillow, and measuring needs neither polars nor the test runner that
+# Locust asks for.
+LEFT_OUT = re.compile(r"(numpy|polars|pillow|pytest|pygments|pluggy|iniconfig|setuptools)\b", re.IGNORECASE)
+
+
+def pack(out: Path, python: str, with_perf_analyzer: bool) -> None:
+    require_linux()
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "perf_analyzer.tar.xz").unlink(missing_ok=True)
+    requirements = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    _pack_wheels([each for each in requirements if not LEFT_OUT.match(each)], python, out / "packages.tar.xz")
+    if with_perf_analyzer:
+        _pack_wheels(["--no-deps", PERF_ANALYZER], python, out / "perf_analyzer.tar.xz")
+    _compress(find_server().parents[3], out / "triton.tar.xz")
+    (out / "python-version").write_text(f"{python}\n")
+    Path(shutil.copy(Path(__file__).with_name("bundle_run.sh"), out / "run")).chmod(0o755)
+    size_mib = sum(path.stat().st_size for path in out.iterdir()) / 2**20
+    print(f"Packed {out} ({size_mib:.0f} MiB). Copy the checkout with it to the host, and there run:")
+    print(f"  {out}/run fleetmark run scenarios/gpu.toml")
+
+
+def _pack_wheels(requirements: list[str], python: str, archive: Path) -> None:
+    machine = platform.machine()
+    newest_glibc = 38 if PERF_ANALYZER in requirements else 35
+    platforms = [
+        f"manylinux2014_{machine}",
+        *(f"manylinux_2_{n}_{machine}" for n in range(17, newest_glibc + 1)),
+    ]
+    with tempfile.TemporaryDirectory() as wheels, tempfile.TemporaryDirectory() as unpacked:
+        pip = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", "--dest", wheels]
+        target = [f"--python-version={python}", *(f"--platform={name}" for name in platforms)]
+        if subprocess.run([*pip, *target, *requirements]).returncode:
+            raise FleetmarkError(f"pip could not download wheels for Python {python}. See its message above.")
+        for wheel in Path(wheels).iterdir():
+            if not LEFT_OUT.match(wheel.name):
+                with zipfile.ZipFile(wheel) as contents:
+                    contents.extractall(unpacked)
+        _compress(Path(unpacked), archive)
+
+
+def _compress(folder: Path, archive: Path) -> None:
+    print(f"Compressing {archive} ...", file=sys.stderr)
+    partial = archive.with_suffix(".partial")
+    with tarfile.open(partial, "w:xz", preset=9) as tar:
+        for path in sorted(folder.iterdir()):
+            tar.add(path, path.name)
+    partial.rename(archive)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--python", default="3.12", choices=("3.11", "3.12", "3.13"), help="the host's version"
+    )
+    parser.add_argument(
+        "--perf-analyzer", action="store_true", help="add NVIDIA's perf_analyzer, for benchmarks"
+    )
+    args = parser.parse_args()
+    try:
+        pack(Path("dist/bundle"), args.python, args.perf_analyzer)
+    except FleetmarkError as error:
+        sys.exit(f"fleetmark: {error}")
+
+
+if __name__ == "__main__":
+    main()
