@@ -10,7 +10,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 # For each input, its tensor in each request. They are views of Triton's memory, valid until `infer` returns.
-Parts = dict[str, list[Any]]
+Parts = dict[str, list[np.ndarray]]
 
 _NUMPY_1 = np.__version__.startswith("1.")
 
@@ -50,7 +50,8 @@ class Backend:
             if len(requests) == 1:
                 return [pb_utils.InferenceResponse(error=pb_utils.TritonError(_explain(error)))]
         # One bad request must not fail the others that shared its batch.
-        return [self.execute([request])[0] for request in requests]
+        half = len(requests) // 2
+        return self.execute(requests[:half]) + self.execute(requests[half:])
 
     def _answer(self, requests: list[Any]) -> list[Any]:
         parts: Parts = {}
@@ -76,10 +77,7 @@ def join(parts: list[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _view(tensor: Any) -> Any:
-    """Give a NumPy view of a tensor, or the tensor itself where it lies on a GPU."""
-    if not tensor.is_cpu():
-        return tensor
+def _view(tensor: Any) -> np.ndarray:
     return tensor.as_numpy() if _NUMPY_1 else np.from_dlpack(tensor)
 
 

@@ -1,30 +1,36 @@
-"""The `torch` backend, for the networks that `fleetmark export --runtime torch` writes."""
+"""The `torch` backend, for the networks that `fleetmark export --runtime torch` writes.
+
+On the CPU an instance runs the network itself. On a GPU it only unpacks requests and answers them, and hands
+each batch to that GPU's worker.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from fleetmark.backends.batching import Backend, Parts, join
+from fleetmark.backends.batching import Backend, Parts
+from fleetmark.backends.gpu_channel import GpuClient, worker_dir
 
 
 class TritonPythonModel(Backend):
     def load(self, version_dir: Path) -> None:
+        if self.gpu is not None:
+            scratch = version_dir.parents[2]
+            self.worker = GpuClient(worker_dir(scratch, self.config["name"], version_dir.name, self.gpu))
+            return
         import torch
 
         from exporters import torch_format
 
-        torch.set_num_threads(self.cpu_threads())
         torch.set_grad_enabled(False)
-        tf32 = self.parameter("fleetmark.tf32", False)
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
-        self.device = torch.device("cpu" if self.gpu is None else f"cuda:{self.gpu}")
-        self.network = torch_format.load(version_dir, self.device)
+        torch.set_num_threads(self.cpu_threads())
+        self.network = torch_format.load(version_dir, "cpu")
 
     def infer(self, parts: Parts) -> Sequence[np.ndarray]:
+        if self.gpu is not None:
+            return self.worker.run(parts)
         import torch
 
-        inputs = [
-            torch.tensor(join(parts[each["name"]]), device=self.device) for each in self.config["input"]
-        ]
-        return [output.cpu().numpy() for output in self.network(*inputs)]
+        inputs = [torch.from_numpy(np.concatenate(parts[spec.name])) for spec in self.network.inputs]
+        return [output.numpy() for output in self.network(*inputs)]

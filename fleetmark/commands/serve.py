@@ -5,13 +5,14 @@ import sys
 import time
 from pathlib import Path
 
+from loadgen import parsing
 from loadgen.errors import FleetmarkError
 
 
 def gpu_numbers(text: str) -> list[int]:
     """Parse --gpus: numbers such as 0,2, or `none` for the CPU."""
     try:
-        return [] if text.lower() == "none" else [int(number) for number in text.split(",")]
+        return parsing.gpu_numbers(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected GPU numbers such as 0,1, or none, not {text!r}") from None
 

@@ -32,7 +32,6 @@ def place(config: Config, has_gpu: bool, gpu_required: bool) -> None:
             if cpu_only_runtime:
                 print(f"{name} runs on the CPU: onnxruntime-gpu is not installed.", file=sys.stderr)
         group["kind"] = kind
-        group.setdefault("count", 1)
 
 
 def on_gpu(config: Config) -> bool:
@@ -41,3 +40,13 @@ def on_gpu(config: Config) -> bool:
 
 def set_parameter(config: Config, key: str, value: Any) -> None:
     config.setdefault("parameters", {})[key] = {"string_value": json.dumps(value)}
+
+
+def get_parameter(config: Config, key: str, default: Any = None) -> Any:
+    entry = config.get("parameters", {}).get(key)
+    try:
+        return default if entry is None else json.loads(entry.get("string_value", ""))
+    except ValueError as error:
+        raise FleetmarkError(
+            f"{config['name']}: the parameter {key} in config.pbtxt must be JSON."
+        ) from error

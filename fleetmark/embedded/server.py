@@ -2,24 +2,21 @@
 
 import contextlib
 import os
-import re
-import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from fleetmark.backends import MODULE_OF_BACKEND
-from fleetmark.embedded import supervisor
 from fleetmark.embedded.backend_dir import backend_environment, give_numpy_1, write_backend_dir
+from fleetmark.embedded.gpu_workers import GpuWorkers
 from fleetmark.embedded.host import Gpu, choose_gpus, describe_system, require_linux
 from fleetmark.embedded.install import find_server
 from fleetmark.embedded.placement import on_gpu, place, set_parameter
+from fleetmark.embedded.process import LOOPBACK, await_ports, claim_ports, server_flags, supervised
 from fleetmark.embedded.repository import (
     Config,
     list_models,
@@ -33,17 +30,21 @@ from loadgen.address import parse_url
 from loadgen.control import Control
 from loadgen.errors import FleetmarkError
 
-LOOPBACK = "127.0.0.1"
-START_TIMEOUT_S = 120
-METRICS_INTERVAL_MS = 250
-NO_COMPLETION = "--disable-auto-complete-config"
+UNLOAD_TIMEOUT_S = 120
 
 
 class EmbeddedTriton:
     """A running server. Get one from `embedded_triton`."""
 
     def __init__(
-        self, repo: Path, ports: dict[str, int], pid: int, gpus: list[Gpu], gpu_required: bool, scratch: Path
+        self,
+        repo: Path,
+        ports: dict[str, int],
+        pid: int,
+        gpus: list[Gpu],
+        gpu_required: bool,
+        scratch: Path,
+        log_path: Path,
     ) -> None:
         self.http_url = f"http://{LOOPBACK}:{ports['http']}"
         self.grpc_url = f"grpc://{LOOPBACK}:{ports['grpc']}"
@@ -54,18 +55,61 @@ class EmbeddedTriton:
         self._gpus = gpus
         self._gpu_required = gpu_required
         self._scratch = scratch
+        self._log_path = log_path
         self._control = Control(parse_url(self.http_url))
+        self._workers: dict[str, GpuWorkers] = {}
 
     def load(self, name: str) -> None:
         """Load a model as it now is on disk, after the models that it is made of."""
-        require_runnable(self._repo, name, bool(self._gpus))
-        config = read_config(self._repo, name)
-        steps = steps_of(config)
-        for step in steps:
-            if step not in self.devices:
-                self.load(step)
-        place(config, bool(self._gpus), self._gpu_required)
-        self._describe(config)
+        self._load_all([name])
+
+    def unload(self, name: str) -> None:
+        """Unload a model, and wait until its memory is free."""
+        self._control.unload(name)
+        self.devices.pop(name, None)
+        deadline = time.monotonic() + UNLOAD_TIMEOUT_S
+        while time.monotonic() < deadline and any(
+            entry["name"] == name and entry.get("state") in ("READY", "UNLOADING")
+            for entry in self._control.index()
+        ):
+            time.sleep(0.05)
+        self._stop_workers([name])
+
+    def _load_all(self, names: Sequence[str]) -> None:
+        configs: dict[str, Config] = {}
+
+        def add(name: str) -> None:
+            config = read_config(self._repo, name)
+            for step in steps_of(config):
+                if step not in self.devices:
+                    add(step)
+            place(config, bool(self._gpus), self._gpu_required)
+            self._describe(config)
+            configs[name] = config
+
+        for name in names:
+            require_runnable(self._repo, name, bool(self._gpus))
+            add(name)
+        # All workers start first, so that their models compile side by side.
+        for name, config in configs.items():
+            if name in self._workers:
+                self.unload(name)
+            if config.get("backend") == "torch" and on_gpu(config):
+                self._workers[name] = GpuWorkers(
+                    self._repo / name, config, self._gpus, self._scratch, self._log_path
+                )
+        for name, config in configs.items():
+            try:
+                self._load(name, config)
+            except FleetmarkError:
+                self._stop_workers([name])
+                raise
+
+    def _load(self, name: str, config: Config) -> None:
+        if name in self._workers:
+            self._workers[name].complete(config)
+        for group in config.get("instance_group", []):
+            group.setdefault("count", 1)  # Triton would halve the cores between two ONNX Runtime instances.
         if _has_bytes(config) and not np.__version__.startswith("1."):
             give_numpy_1(self._scratch / "backends", name)
         stage(self._repo / name, config, self._scratch / "models" / name)
@@ -76,19 +120,12 @@ class EmbeddedTriton:
                 f"{name} failed to load: {self._load_failure(name) or error}\n"
                 f"Mend {self._repo / name} or export it again, or choose other models with --model."
             ) from error
-        uses_gpu = on_gpu(config) or any(self.devices[step] == "GPU" for step in steps)
+        uses_gpu = on_gpu(config) or any(self.devices[step] == "GPU" for step in steps_of(config))
         self.devices[name] = "GPU" if uses_gpu else "CPU"
 
-    def unload(self, name: str) -> None:
-        """Unload a model, and wait until its memory is free."""
-        self._control.unload(name)
-        self.devices.pop(name, None)
-        deadline = time.monotonic() + START_TIMEOUT_S
-        while time.monotonic() < deadline and any(
-            entry["name"] == name and entry.get("state") in ("READY", "UNLOADING")
-            for entry in self._control.index()
-        ):
-            time.sleep(0.05)
+    def _stop_workers(self, names: Iterable[str]) -> None:
+        for name in self._workers.keys() & names:
+            self._workers.pop(name).stop()
 
     def _describe(self, config: Config) -> None:
         set_parameter(config, "fleetmark.system", describe_system(self._gpus))
@@ -133,7 +170,7 @@ def embedded_triton(
     devices = choose_gpus(gpus)
     names = _choose_models(repo, models, bool(devices))
     wanted_ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
-    _claim_ports(wanted_ports)  # Say so before the download, not after.
+    claim_ports(wanted_ports)  # Say so before the download, not after.
     program = find_server()
 
     with contextlib.ExitStack() as stack:
@@ -148,17 +185,15 @@ def embedded_triton(
             raise FleetmarkError(f"cannot write {error.filename or scratch}: {error.strerror}.") from error
         environment = os.environ | backend_environment(program, backends)
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in devices)
-        ports = _claim_ports(wanted_ports)
-        # Completing a config starts one more process at every load, which takes over a second.
-        complete = any(needs_completion(repo, name) for name in list_models(repo))
-        command = [str(program), *_flags(ports, scratch), *([] if complete else [NO_COMPLETION])]
-        process, pid = stack.enter_context(_supervised(command, scratch, environment, log_path))
-        _await_ports(process, ports, log_path)
+        ports = claim_ports(wanted_ports)
+        complete_configs = any(needs_completion(repo, name) for name in list_models(repo))
+        command = [str(program), *server_flags(ports, scratch, complete_configs)]
+        process, pid = stack.enter_context(supervised(command, scratch, environment, log_path))
+        await_ports(process, ports, log_path)
 
-        server = EmbeddedTriton(repo, ports, pid, devices, bool(gpus), scratch)
-        for name in names:
-            if name not in server.devices:
-                server.load(name)
+        server = EmbeddedTriton(repo, ports, pid, devices, bool(gpus), scratch, log_path)
+        stack.callback(server._stop_workers, server._workers)
+        server._load_all(names)
         yield server
 
 
@@ -185,93 +220,3 @@ def _choose_models(repo: Path, models: Sequence[str] | None, has_gpu: bool) -> l
 def _has_bytes(config: Config) -> bool:
     tensors = config.get("input", []) + config.get("output", [])
     return "backend" in config and any(tensor.get("data_type") == "TYPE_STRING" for tensor in tensors)
-
-
-def _claim_ports(wanted: dict[str, int]) -> dict[str, int]:
-    """Check that the ports are free, and choose one for each 0."""
-    ports: dict[str, int] = {}
-    with contextlib.ExitStack() as stack:
-        for service, port in wanted.items():
-            flag = f"--{service}-port"
-            if not 0 <= port <= 65535:
-                raise FleetmarkError(
-                    f"{flag} is {port}, but must be from 1 to 65535, or 0 for any free port."
-                )
-            if port in ports.values():
-                raise FleetmarkError(
-                    f"{flag} is {port}, but HTTP, gRPC and metrics each need their own port."
-                )
-            probe = stack.enter_context(socket.socket())
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind((LOOPBACK, port))
-                probe.listen()
-            except OSError as error:
-                raise FleetmarkError(
-                    f"cannot listen on port {port}: {error.strerror}. Stop what is using it "
-                    f"(`ss -ltnp 'sport = {port}'` shows what), or choose another port with {flag}."
-                ) from error
-            ports[service] = probe.getsockname()[1]
-    return ports
-
-
-def _flags(ports: dict[str, int], scratch: Path) -> list[str]:
-    return [
-        f"--model-repository={scratch / 'models'}",
-        f"--backend-directory={scratch / 'backends'}",
-        f"--backend-config=python,shm-region-prefix-name={scratch.name}-",
-        "--model-control-mode=explicit",
-        # A model that once failed to load must not leave the whole server unready.
-        "--strict-readiness=false",
-        f"--metrics-interval-ms={METRICS_INTERVAL_MS}",
-        *(f"--{service}-address={LOOPBACK}" for service in ports),
-        *(f"--{service}-port={port}" for service, port in ports.items()),
-    ]
-
-
-@contextlib.contextmanager
-def _supervised(
-    command: list[str], scratch: Path, environment: dict[str, str], log_path: Path
-) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
-    """Run Triton under the supervisor. Yields the supervisor, and Triton's process id."""
-    with log_path.open("ab") as log:
-        # A session of its own keeps Ctrl-C from reaching Triton while a run is still saving its results.
-        process = subprocess.Popen(
-            [sys.executable, "-I", "-S", supervisor.__file__, str(scratch), *command],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env=environment,
-            start_new_session=True,
-        )
-    pid = 0
-    try:
-        with process:
-            assert process.stdout is not None
-            pid = int(process.stdout.readline() or 0)
-            try:
-                yield process, pid
-            finally:
-                process.terminate()
-                process.wait()
-    finally:
-        if pid and process.returncode == -signal.SIGKILL:  # The supervisor had no chance to clear up.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(pid, signal.SIGKILL)
-            supervisor.remove_leftovers(scratch)
-
-
-def _await_ports(process: subprocess.Popen[bytes], ports: dict[str, int], log_path: Path) -> None:
-    deadline = time.monotonic() + START_TIMEOUT_S
-    closed = list(ports.values())
-    # Opened now, because the supervisor removes the scratch folder when Triton ends.
-    with log_path.open(errors="replace") as log:
-        while closed:
-            with socket.socket() as probe:
-                if probe.connect_ex((LOOPBACK, closed[0])) == 0:
-                    closed.pop(0)
-                    continue
-            if process.poll() is not None or time.monotonic() > deadline:
-                lines = [line for line in log.read().splitlines() if not re.match(r"I\d{4} |[+|]|$", line)]
-                raise FleetmarkError("Triton did not start. Its log ends:\n  " + "\n  ".join(lines[-8:]))
-            time.sleep(0.02)

@@ -1,0 +1,120 @@
+"""Runs a network on a GPU from CUDA graphs, one for each batch size of a ladder, all captured beforehand."""
+
+import bisect
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from exporters.network import Network
+from exporters.tensors import TensorSpec
+from fleetmark.backends.gpu_channel import Layout, SharedBatch
+
+ATTENTION_KERNELS = [
+    SDPBackend.CUDNN_ATTENTION,
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
+# A recommender takes thousands of samples in the time of one, so its smallest sizes need no graphs.
+SMALLEST_SHARE = 1 / 256
+
+
+def ladder(max_batch_size: int, exact: Iterable[int] = ()) -> list[int]:
+    """The batch sizes to capture: 1, 2, 3, 4, 6, 8, 12, 16, 24, ... and those in `exact`."""
+    steps = {base << shift for shift in range(max_batch_size.bit_length()) for base in (1, 3)}
+    sizes = {size for size in steps if size >= max_batch_size * SMALLEST_SHARE} | {*exact, max_batch_size}
+    return sorted(size for size in sizes if size <= max_batch_size)
+
+
+class Slot:
+    """Where one instance's batches pass: pinned memory that it shares, and room on the GPU for its inputs."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self.descriptor = os.memfd_create("fleetmark-batch")
+        self.batch = SharedBatch(layout, self.descriptor)
+        memory = self.batch.memory
+        if status := int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, 0)):
+            raise RuntimeError(f"could not pin {memory.nbytes} bytes of memory (CUDA error {status})")
+        self.host_inputs = [torch.from_numpy(array) for array in self.batch.inputs]
+        self.host_outputs = [torch.from_numpy(array) for array in self.batch.outputs]
+        self.device_inputs = [torch.empty_like(tensor, device=device) for tensor in self.host_inputs]
+        self.uploaded, self.done = torch.cuda.Event(), torch.cuda.Event()
+
+    def close(self) -> None:
+        self.done.synchronize()
+        torch.cuda.cudart().cudaHostUnregister(self.batch.memory.ctypes.data)
+        os.close(self.descriptor)
+
+
+class GraphRunner:
+    """A batch goes to the next size up. The rows beyond it hold earlier inputs, and their outputs are dropped."""
+
+    def __init__(self, network: Network, sizes: Sequence[int]) -> None:
+        self.network = network
+        self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._outputs: dict[int, list[Tensor]] = {}
+        self._inputs = [_random(spec, max(sizes), network.device) for spec in network.inputs]
+        self._upload, self._compute = torch.cuda.Stream(), torch.cuda.Stream()
+        # One pool for all graphs. That is safe, because outputs are copied out before the next replay.
+        self._pool = torch.cuda.graph_pool_handle()
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(self._compute)
+        # Largest first: its shapes are compiled exactly, and the smaller graphs fit into its memory.
+        for size in sorted(sizes, reverse=True):
+            try:
+                self._capture(size)
+            except Exception as error:
+                # By its text, because the compiler wraps the error in its own.
+                if "out of memory" not in str(error) or size == min(sizes):
+                    raise
+                if not self.graphs:  # A pool ends with its last graph.
+                    self._pool = torch.cuda.graph_pool_handle()
+        self.sizes = sorted(self.graphs)
+        self.layout = {
+            "rows": self.sizes[-1],
+            "inputs": [asdict(spec) for spec in network.inputs],
+            "outputs": [asdict(spec) for spec in network.outputs],
+        }
+
+    def new_slot(self) -> Slot:
+        slot = Slot(self.layout, self.network.device)
+        self._upload.wait_stream(self._compute)  # Its memory may have served the compute stream just before.
+        return slot
+
+    def submit(self, slot: Slot, count: int) -> None:
+        """Queue a batch without waiting. Its upload overlaps the batches ahead, and `slot.done` marks its end."""
+        size = self.sizes[bisect.bisect_left(self.sizes, count)]
+        uploads = [tensor[:count] for tensor in slot.device_inputs]
+        torch.cuda.set_stream(self._upload)
+        for upload, host in zip(uploads, slot.host_inputs, strict=True):
+            upload.copy_(host[:count], non_blocking=True)
+        slot.uploaded.record(self._upload)
+        torch.cuda.set_stream(self._compute)
+        slot.uploaded.wait(self._compute)
+        for tensor, upload in zip(self._inputs, uploads, strict=True):
+            tensor[:count].copy_(upload)
+        self.graphs[size].replay()
+        for host, tensor in zip(slot.host_outputs, self._outputs[size], strict=True):
+            host[:count].copy_(tensor[:count], non_blocking=True)
+        slot.done.record(self._compute)
+
+    def _capture(self, size: int) -> None:
+        inputs, graph = [tensor[:size] for tensor in self._inputs], torch.cuda.CUDAGraph()
+        with sdpa_kernel(ATTENTION_KERNELS, set_priority=True):
+            self.network(*inputs)  # compiles, and lets the libraries choose their kernels
+            with torch.cuda.graph(graph, self._pool, self._compute):
+                outputs = [output.contiguous() for output in self.network(*inputs)]
+        graph.replay()  # The first replay uploads the graph.
+        self.graphs[size], self._outputs[size] = graph, outputs
+
+
+def _random(spec: TensorSpec, rows: int, device: torch.device) -> Tensor:
+    """Not zeros, which run faster than real data and would flatter the bare speed."""
+    drawn = spec.draw(min(rows, max(1, 2**24 // math.prod(spec.shape))), np.random.default_rng(0))
+    return torch.tensor(np.resize(drawn, (rows, *spec.shape)), device=device)

@@ -1,0 +1,138 @@
+"""The process that holds one `torch` model on one GPU, and runs the batches of all its instances there.
+
+Triton gives each instance a process. If each used the GPU itself, each would need its own copy of the model,
+and the GPU would stand idle while it switched between them. The worker compiles and captures the model, checks
+it, measures its bare speed, prints what it found as a line of JSON, and serves until its standard input closes.
+"""
+
+import argparse
+import fcntl
+import gc
+import json
+import os
+import selectors
+import signal
+import socket
+import sys
+import threading
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from exporters import torch_format
+from exporters.agreement import TOLERANCES
+from exporters.config import read_description
+from fleetmark.backends.bare import bare_samples_per_s, worst_disagreement
+from fleetmark.backends.cuda_graphs import GraphRunner, Slot, ladder
+from fleetmark.backends.fusion import compile_network
+from fleetmark.backends.gpu_channel import SIZE_BYTES, socket_address
+
+
+def prepare(version_dir: Path, max_batch_size: int, device: str) -> GraphRunner:
+    description = read_description(version_dir.parent)
+    network = torch_format.load(version_dir, device)
+    compile_network(network)
+    runner = GraphRunner(network, ladder(max_batch_size, description.get("batch_sizes", [])))
+    torch.cuda.empty_cache()
+    error = worst_disagreement(runner, torch_format.load(version_dir, device))
+    # TF32 rounds as FP16 does, and here both sides are rounded.
+    tolerance = 2 * max(TOLERANCES["fp16"], description.get("agreement", {}).get("tolerance", 0))
+    print(f"{version_dir}: the compiled form is off by {error:.2g}", file=sys.stderr)
+    if not error <= tolerance:
+        raise RuntimeError(f"the compiled form is off by {error:.3g}, and the tolerance is {tolerance:g}")
+    torch.cuda.empty_cache()
+    return runner
+
+
+def listen(folder: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with socket_address(folder) as address:
+        listener.bind(address)
+    listener.listen()
+    return listener
+
+
+def serve(runner: GraphRunner, listener: socket.socket) -> None:
+    selector = selectors.DefaultSelector()
+    selector.register(listener, selectors.EVENT_READ)
+    running: deque[tuple[socket.socket, Slot]] = deque()
+    while True:
+        # Spins while the GPU works, since nothing else tells as soon that a batch is done.
+        for key, _ in selector.select(0 if running else None):
+            instance: Any = key.fileobj
+            if instance is listener:
+                instance, slot = listener.accept()[0], runner.new_slot()
+                selector.register(instance, selectors.EVENT_READ, slot)
+                with suppress(OSError):
+                    socket.send_fds(instance, [json.dumps(runner.layout).encode()], [slot.descriptor])
+            elif count := _receive_count(instance):
+                runner.submit(key.data, count)
+                running.append((instance, key.data))
+            else:
+                selector.unregister(instance)
+                instance.close()
+                key.data.close()
+        while running and running[0][1].done.query():
+            with suppress(OSError):
+                running.popleft()[0].send(b"\1")
+
+
+def _receive_count(instance: socket.socket) -> int:
+    """Return the size of the instance's next batch, or 0 when it has gone."""
+    try:
+        return int.from_bytes(instance.recv(SIZE_BYTES))
+    except OSError:
+        return 0
+
+
+def _end_with_owner() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(os.getpid(), signal.SIGKILL)  # The compiler's processes go too.
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("version_dir", type=Path)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--gpu-lock", type=Path, required=True)
+    parser.add_argument("--max-batch-size", type=int, required=True)
+    parser.add_argument("--tf32", action="store_true")
+    args = parser.parse_args()
+    threading.Thread(target=_end_with_owner, daemon=True).start()
+    # What libraries print must not mix with the report.
+    report = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    try:
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"PyTorch {torch.__version__} cannot use it. Install a CUDA build of torch")
+        torch.set_grad_enabled(False)
+        torch.set_num_threads(1)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.tf32
+        # Models may compile side by side, but each is timed with the GPU to itself.
+        with args.gpu_lock.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            runner = prepare(args.version_dir, args.max_batch_size, "cuda")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            speeds = bare_samples_per_s(runner)
+            fcntl.flock(lock, fcntl.LOCK_UN)
+        listener = listen(args.folder)
+    except Exception as error:
+        print(
+            json.dumps({"error": str(error).strip().partition("\n")[0] or repr(error)}),
+            file=report,
+            flush=True,
+        )
+        raise
+    # A full collection over torch's objects would stall every batch for a tenth of a second.
+    gc.collect()
+    gc.freeze()
+    print(json.dumps({"bare_samples_per_s": speeds}), file=report, flush=True)
+    serve(runner, listener)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""The GPU worker's logic, on a pretend device. On a real one, every load checks the outputs itself."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from exporters import torch_format
+from exporters.export import export_model
+from fleetmark.backends import bare, fusion, gpu_worker
+from fleetmark.backends.cuda_graphs import GraphRunner, ladder
+from fleetmark.backends.gpu_channel import GpuClient
+from fleetmark.embedded.gpu_workers import instances_for
+from tests.serving import pretend_cuda
+
+SMALL = {
+    "resnet50": {"width": 4, "image_size": 32, "blocks": (2, 1, 1, 1)},
+    "bert_base": {"layers": 1, "width": 16, "heads": 1, "vocabulary": 100, "sequence_length": 8},
+}
+
+
+@pytest.fixture(autouse=True)
+def cuda(monkeypatch):
+    pretend_cuda.install(monkeypatch.setattr)
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    repo = tmp_path_factory.mktemp("torch")
+    return {
+        name: repo / export_model(name, repo=repo, runtime="torch", settings=SMALL[name]) / "1"
+        for name in SMALL
+    }
+
+
+def serving(runner, folder):
+    threading.Thread(target=gpu_worker.serve, args=(runner, gpu_worker.listen(folder)), daemon=True).start()
+    return lambda: GpuClient(folder)
+
+
+def test_the_ladder_holds_the_swept_sizes_and_the_largest():
+    assert ladder(20, [5, 64]) == [1, 2, 3, 4, 5, 6, 8, 12, 16, 20]
+    assert ladder(65536)[0] == 256
+
+
+def test_instances_that_share_a_worker_each_get_their_own_outputs_at_any_batch_size(exported, tmp_path):
+    connect = serving(gpu_worker.prepare(exported["resnet50"], 8, "cpu"), tmp_path)
+    plain = torch_format.load(exported["resnet50"], "cpu")
+
+    def instance(seed):
+        client = connect()
+        for size in (7, 1, 5):
+            (images,) = plain.example_inputs(size, np.random.default_rng([seed, size]))
+            (logits,) = client.run({"image": [images[:1], images[1:]]})
+            np.testing.assert_allclose(logits, plain(torch.tensor(images))[0], atol=1e-4)
+        client.close()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(instance, range(6)))
+
+
+def test_a_batch_that_does_not_fit_is_refused_and_smaller_ones_are_served(exported, tmp_path):
+    network = torch_format.load(exported["resnet50"], "cpu")
+
+    def small_gpu(module, inputs):
+        if len(inputs[0]) > 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    network.register_forward_pre_hook(small_gpu)
+    client = serving(GraphRunner(network, ladder(16)), tmp_path)()
+    (images,) = network.example_inputs(5, np.random.default_rng(0))
+    with pytest.raises(MemoryError, match="a batch of 5 does not fit on the GPU, and 4 does"):
+        client.run({"image": [images]})
+    assert client.run({"image": [images[:4]]})[0].shape == (4, 1000)
+
+
+def test_a_token_outside_the_vocabulary_never_reaches_the_gpu(exported, tmp_path):
+    client = serving(gpu_worker.prepare(exported["bert_base"], 2, "cpu"), tmp_path)()
+    ones = np.ones((1, 8), np.int32)
+    with pytest.raises(ValueError, match="input_ids holds 100 to 100, but must be from 0 to 99"):
+        client.run({"input_ids": [100 * ones], "input_mask": [ones], "segment_ids": [ones]})
+    assert len(client.run({"input_ids": [99 * ones], "input_mask": [0 * ones], "segment_ids": [ones]})) == 2
+
+
+def test_a_compiled_form_that_computes_something_else_is_not_served(exported, monkeypatch):
+    monkeypatch.setattr(fusion._Pool, "forward", lambda self, x: x[:, :, ::2, ::2])
+    with pytest.raises(RuntimeError, match="the compiled form is off by"):
+        gpu_worker.prepare(exported["resnet50"], 2, "cpu")
+
+
+def test_the_bare_speed_is_the_batch_size_over_the_time_of_a_replay(exported, monkeypatch):
+    runner = GraphRunner(torch_format.load(exported["bert_base"], "cpu"), [1, 4])
+    replays = []
+    monkeypatch.setattr(
+        pretend_cuda.Graph, "replay", lambda self: replays.append(0.01 + 0.01 * len(self.inputs[0]))
+    )
+    monkeypatch.setattr(bare, "time", type("Clock", (), {"perf_counter": lambda: sum(replays)}))
+    assert bare.bare_samples_per_s(runner) == {1: 50, 4: 80}
+
+
+def test_slow_models_get_fewer_instances():
+    resnet, bert, tacotron = {"1": 3300, "128": 33000}, {"1": 800, "64": 2000}, {"1": 20, "64": 900}
+    assert [instances_for(speeds) for speeds in (resnet, bert, tacotron)] == [4, 2, 1]
