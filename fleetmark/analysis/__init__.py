@@ -1,0 +1,1 @@
+"""Saved and imported results: loading, tables and comparison."""

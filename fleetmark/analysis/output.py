@@ -1,0 +1,69 @@
+"""Turns tables into JSON, CSV, Parquet and terminal text, and writes them out."""
+
+import io
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from loadgen.errors import FleetmarkError
+from loadgen.textfile import printable
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+def as_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
+
+
+def encode(table: "pl.DataFrame", format_name: str) -> bytes:
+    import polars as pl
+
+    if format_name == "json":
+        return as_json(table.to_dicts())
+    if format_name == "parquet":
+        table.write_parquet(buffer := io.BytesIO())
+        return buffer.getvalue()
+    # CSV is read in terminals, which obey control characters, and in spreadsheets, which run formulas.
+    text = pl.col(pl.String).str.replace_all(r"\p{Cc}", " ").str.replace(r"^(\s*[=+@-])", "'${1}")
+    return table.with_columns(text).write_csv().encode()
+
+
+def write(content: bytes, out: Path | None) -> None:
+    """To stdout, or by rename to a file, so that a failure leaves the earlier file whole."""
+    if out is None:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.flush()
+        return
+    try:
+        if out.exists() and not out.is_file():  # a pipe or a device, which a rename would replace
+            out.write_bytes(content)
+            return
+        out.parent.mkdir(parents=True, exist_ok=True)
+        partial = out.resolve().with_name(f".{out.name}.{os.getpid()}.partial")
+        try:
+            partial.write_bytes(content)
+            partial.replace(out.resolve())
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise FleetmarkError(f"cannot write {out}: {error.strerror}. Choose another --out.") from None
+
+
+def grid(rows: list[dict[str, str]], left: tuple[str, ...] = ()) -> list[str]:
+    """Aligned lines under a line of titles. A column that is "-" throughout is left out."""
+    titles = [
+        t for t in dict.fromkeys(t for row in rows for t in row) if any(r.get(t, "-") != "-" for r in rows)
+    ]
+    lines = [[printable(t) for t in titles], *([printable(r.get(t, "-")) for t in titles] for r in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if title in left else cell.rjust(width)
+            for cell, title, width in zip(line, titles, widths, strict=True)
+        ).rstrip()
+        for line in lines
+    ]
