@@ -12,6 +12,7 @@ import numpy as np
 
 from fleetmark.backends import MODULE_OF_BACKEND
 from fleetmark.embedded.backend_dir import backend_environment, give_numpy_1, write_backend_dir
+from fleetmark.embedded.engines import expect_engine_build
 from fleetmark.embedded.gpu_workers import GpuWorkers
 from fleetmark.embedded.host import Gpu, choose_gpus, describe_system, require_linux
 from fleetmark.embedded.install import find_server
@@ -108,6 +109,8 @@ class EmbeddedTriton:
     def _load(self, name: str, config: Config) -> None:
         if name in self._workers:
             self._workers[name].complete(config)
+        if config.get("backend") == "tensorrt":
+            expect_engine_build(self._repo / name, self._gpus)
         for group in config.get("instance_group", []):
             group.setdefault("count", 1)  # Triton would halve the cores between two ONNX Runtime instances.
         if _has_bytes(config) and not np.__version__.startswith("1."):
