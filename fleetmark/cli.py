@@ -18,6 +18,7 @@ COMMANDS = {
     "serve": "serve a model repository with the embedded Triton",
     "run": "measure models under the MLPerf Inference scenarios",
     "report": "show saved results",
+    "kernels": "measure the card itself: its ceilings and DeepBench's kernels",
 }
 
 

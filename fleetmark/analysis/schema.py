@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from fleetmark.kernels.rows import SECTION as KERNELS
 from loadgen.results import Json
 
 # A shape is a type, a dict of shapes, or a list holding the shape of its items.
@@ -96,7 +97,7 @@ SYSTEM: Json = {
     "cpu_cores": int,
     "embedded": bool,
 }
-SUMMARY: Json = {"created": str, "imported": str, "system": SYSTEM, "points": [POINT]}
+SUMMARY: Json = {"created": str, "imported": str, "system": SYSTEM, "points": [POINT], "kernels": KERNELS}
 EXPECTED = {
     str: "text",
     bool: "true or false",

@@ -1,0 +1,54 @@
+"""The saved results of `fleetmark kernels`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from fleetmark.analysis.runs import Run
+from fleetmark.kernels.problems import Copy, Matrix
+from fleetmark.kernels.rows import OK, Json, key_of
+
+
+@dataclass(frozen=True, eq=False)
+class Kernels:
+    run: Run
+
+    @property
+    def section(self) -> Json:
+        return self.run.summary["kernels"]
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.section["device"] == "gpu"
+
+    @property
+    def hardware(self) -> str:
+        system = self.run.system
+        if self.on_gpu:
+            return system["gpu_name"] or "GPU"
+        known = [system["cpu"], system["cpu_cores"] and f"{system['cpu_cores']} cores"]
+        return f"CPU ({', '.join(filter(None, known))})" if any(known) else "CPU"
+
+    @cached_property
+    def rows(self) -> list[Json]:
+        return [row for row in self.section["measurements"] if row["kind"] and row["name"] and row["status"]]
+
+    @cached_property
+    def timed(self) -> list[Json]:
+        return [row for row in self.rows if row["status"] == OK and row["time_ms"] and rate_of(row)]
+
+    def peak_tflops(self, precision: str | None) -> float | None:
+        peaks = [row["tflops"] for row in self.timed if key_of(row)[::2] == (Matrix.kind, precision)]
+        return max(filter(None, peaks), default=None)
+
+    def gb_per_s(self, copy: str) -> float | None:
+        return next((row["gb_per_s"] for row in self.timed if key_of(row)[:2] == (Copy.kind, copy)), None)
+
+
+def kernels_in(runs: Iterable[Run]) -> list[Kernels]:
+    return [Kernels(run) for run in runs if run.summary["kernels"]["device"]]
+
+
+def rate_of(row: Json) -> float:
+    """TFLOP/s or GB/s, whichever the row has."""
+    return row["tflops"] or row["gb_per_s"] or 0.0

@@ -1,0 +1,117 @@
+"""Runs tasks in other processes, so that a kernel which crashes, hangs or spoils the GPU costs only its row."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from fleetmark.kernels import rows
+from fleetmark.kernels.problems import Task
+from fleetmark.kernels.rows import Json, NotMeasured, make_row
+
+START_TIMEOUT_S = 180
+
+
+class Workers:
+    """One process, or with `ranks` a group that does every task together. They start when first needed."""
+
+    def __init__(self, gpu_uuids: Sequence[str], timeout_s: float, ranks: int | None = None) -> None:
+        self.gpu_uuids, self.timeout_s, self.ranks = list(gpu_uuids), timeout_s, ranks
+        self.lost = 0  # how often the processes had to be given up
+        self._processes: dict[Connection, BaseProcess] = {}
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    def start(self) -> Json:
+        """Return the versions of the libraries. NotMeasured says why the workers cannot start."""
+        self._scratch = tempfile.TemporaryDirectory(prefix="fleetmark-kernels-")
+        context = multiprocessing.get_context("spawn")
+        for rank in range(self.ranks or 1):
+            ours, theirs = context.Pipe()
+            arguments = (theirs, self.gpu_uuids, rank, self.ranks, Path(self._scratch.name, "ranks"))
+            process = context.Process(target=_work, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            self._processes[ours] = process
+        return self._answer(START_TIMEOUT_S)["libraries"]
+
+    def run(self, task: Task) -> Json:
+        try:
+            if not self._processes:
+                self.start()
+            for pipe in self._processes:
+                with suppress(OSError):  # the wait for its answer tells of a worker that has gone
+                    pipe.send(task)
+            return self._answer(self.timeout_s)["row"]
+        except NotMeasured as loss:
+            self.lost += 1
+            self.close()
+            return make_row(task, loss.status, str(loss))
+
+    def close(self) -> None:
+        for pipe, process in self._processes.items():
+            process.kill()
+            process.join()
+            pipe.close()
+        self._processes.clear()
+        if self._scratch:
+            self._scratch.cleanup()
+
+    def _answer(self, timeout_s: float) -> Json:
+        """Wait for every process. Ranks agree on their figures, so any one's answer will do."""
+        deadline, waiting = time.monotonic() + timeout_s, list(self._processes)
+        while waiting:
+            ready: Any = wait(waiting, max(0, deadline - time.monotonic()))
+            if not ready:
+                raise NotMeasured(rows.FAILED, f"no answer came within {timeout_s:g} s (--timeout)")
+            waiting.remove(ready[0])
+            try:
+                answer = ready[0].recv()
+            except (EOFError, OSError):
+                raise NotMeasured(rows.FAILED, _how_it_ended(self._processes[ready[0]])) from None
+            if "fatal" in answer:
+                raise NotMeasured(*answer["fatal"])
+        return answer
+
+
+def _how_it_ended(process: BaseProcess) -> str:
+    process.join(5)
+    if process.exitcode == -signal.SIGKILL:
+        return "the measuring process was killed, perhaps for want of memory"
+    if process.exitcode and process.exitcode < 0:
+        return f"the measuring process crashed ({signal.strsignal(-process.exitcode)})"
+    return f"the measuring process ended with status {process.exitcode}"
+
+
+def _work(pipe: Connection, gpu_uuids: list[str], rank: int, ranks: int | None, meeting_place: Path) -> None:
+    os.setpgrp()  # Ctrl-C is for the parent, which ends this process
+    os.dup2(2, 1)  # what libraries print is no result
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_uuids)
+    with suppress(EOFError, OSError):  # the parent has gone
+        try:
+            import torch
+
+            from fleetmark.kernels import all_reduce, measure
+
+            device = measure.open_device(rank if gpu_uuids else None)
+            if ranks:
+                torch.set_num_threads(1)  # idle threads spin, and would take the other ranks' cores
+                all_reduce.join(rank, ranks, device, meeting_place)
+            pipe.send({"libraries": measure.libraries(device)})
+        except Exception as error:
+            pipe.send({"fatal": (rows.FAILED, str(error).strip().partition("\n")[0] or repr(error))})
+            return
+        while True:
+            row = measure.measure(pipe.recv(), device)
+            # A rank that drops out of a task leaves the others waiting for it.
+            if not measure.recover(device) or (ranks and row["status"] not in (rows.OK, rows.WRONG)):
+                status = rows.FAILED if row["status"] == rows.OK else row["status"]
+                pipe.send({"fatal": (status, row["reason"] or "it left the GPU unusable")})
+                return
+            pipe.send({"row": row})
