@@ -18,6 +18,8 @@ COMMANDS = {
     "serve": "serve a model repository with the embedded Triton",
     "run": "measure models under the MLPerf Inference scenarios",
     "report": "show saved results",
+    "compare": "set runs side by side, or fail on a regression",
+    "size": "turn a measured capacity into a fleet and its cost",
     "kernels": "measure the card itself: its ceilings and DeepBench's kernels",
 }
 

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,9 +56,7 @@ def write(content: bytes, out: Path | None) -> None:
 
 def grid(rows: list[dict[str, str]], left: tuple[str, ...] = ()) -> list[str]:
     """Aligned lines under a line of titles. A column that is "-" throughout is left out."""
-    titles = [
-        t for t in dict.fromkeys(t for row in rows for t in row) if any(r.get(t, "-") != "-" for r in rows)
-    ]
+    titles = _filled_columns(rows)
     lines = [[printable(t) for t in titles], *([printable(r.get(t, "-")) for t in titles] for r in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return [
@@ -67,3 +66,25 @@ def grid(rows: list[dict[str, str]], left: tuple[str, ...] = ()) -> list[str]:
         ).rstrip()
         for line in lines
     ]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Cells of text, which the terminal and the HTML report both show."""
+
+    title: str
+    rows: list[dict[str, str]]
+    left: tuple[str, ...] = ()  # the columns that hold words
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def columns(self) -> list[str]:
+        return _filled_columns(self.rows)
+
+    def as_text(self) -> str:
+        return "\n".join(map(printable, [self.title, *grid(self.rows, self.left), *self.notes]))
+
+
+def _filled_columns(rows: list[dict[str, str]]) -> list[str]:
+    titles = dict.fromkeys(title for row in sorted(rows, key=len, reverse=True) for title in row)
+    return [title for title in titles if any(row.get(title, "-") != "-" for row in rows)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleetmark.analysis import schema
+from fleetmark.analysis import imported, mlperf_log, schema
 from loadgen import results
 from loadgen.errors import FleetmarkError
 from loadgen.records import Records
@@ -18,9 +18,14 @@ Source = str | os.PathLike[str]
 class Run:
     """One results folder or imported file. Its summary has every key of the schema."""
 
-    name: str  # as the user typed it
-    folder: Path
+    name: str
+    source: str  # the path that the user typed, which may hold several runs
+    file: Path
     summary: Json
+
+    @property
+    def folder(self) -> Path:
+        return self.file.parent
 
     @property
     def points(self) -> list[Json]:
@@ -30,29 +35,68 @@ class Run:
     def system(self) -> Json:
         return self.summary["system"]
 
+    @property
+    def imported(self) -> str | None:
+        """The tool that measured it, unless that was Fleetmark."""
+        return self.summary["imported"]
+
     def records(self, entry: Json) -> Records | None:
         return results.load_records(self.folder, entry)
 
 
-def load_runs(sources: Iterable[Source]) -> list[Run]:
-    """A folder of results folders stands for all of them. A run named twice counts once."""
-    found = {path.resolve(): path for source in sources for path in _summaries(Path(source))}
-    if not found:
+def load_runs(sources: Iterable[Source], model: str | None = None) -> list[Run]:
+    """A folder of results folders stands for all of them, and a run named twice counts once.
+
+    An imported file that names no model is taken to measure `model`, or the one model of the other runs.
+    """
+    runs: dict[Path, Run] = {}
+    for source in sources:
+        path, labels = imported.split_labels(os.fspath(source))
+        for file in _files(path):
+            runs.setdefault(file.resolve(), _load(file, str(path), labels))
+    if not runs:
         raise FleetmarkError("no results were named. Name a folder that `fleetmark run` wrote.")
-    return [_load(path) for path in found.values()]
+    _name_models(list(runs.values()), model)
+    return list(runs.values())
 
 
-def _summaries(path: Path) -> list[Path]:
-    if not path.is_dir():
+def _files(path: Path) -> list[Path]:
+    if not os.path.isdir(path):
         return [path]
-    if (path / results.SUMMARY).exists():
-        return [path / results.SUMMARY]
-    return sorted(path.glob(f"*/{results.SUMMARY}")) or [path]
+    for pattern in (
+        results.SUMMARY,
+        mlperf_log.FILE_NAME,
+        f"*/{results.SUMMARY}",
+        f"*/{mlperf_log.FILE_NAME}",
+    ):
+        if found := sorted(path.glob(pattern)):
+            return found
+    return [path]
 
 
-def _load(path: Path) -> Run:
-    name = str(path.parent if path.name == results.SUMMARY else path)
+def _load(file: Path, source: str, labels: Json) -> Run:
+    if os.path.isfile(file) and file.suffix.lower() != ".json":
+        summary = imported.read_imported(file, labels)
+    elif labels and os.path.isfile(file):
+        raise FleetmarkError(
+            f"{source} describes itself. {', '.join(labels)} can only follow an imported file."
+        )
+    else:
+        summary = results.read_summary(file)
+    name = str(file.parent if file.name == results.SUMMARY else file)
     try:
-        return Run(name, path.parent, schema.complete(results.read_summary(path)))
+        return Run(name, source, file, schema.complete(summary))
     except ValueError as error:
-        raise FleetmarkError(f"{path}: {error}.") from None
+        raise FleetmarkError(f"{file}: {error}.") from None
+
+
+def _name_models(runs: list[Run], model: str | None) -> None:
+    points = [(run, point) for run in runs for point in run.points]
+    unnamed = [point for run, point in points if run.imported and point["model"] == imported.UNKNOWN_MODEL]
+    networks = {point["network"] or point["model"] for _, point in points} - {imported.UNKNOWN_MODEL}
+    if name := model or (networks.pop() if len(networks) == 1 else None):
+        for point in unnamed:
+            point["model"] = name
+            point["notes"].append(
+                f"The file names no model, and {name} was taken. `FILE,model=NAME` sets it."
+            )

@@ -1,0 +1,217 @@
+"""Sets runs beside a baseline: speed-ups, their geometric means, and regressions."""
+
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+from fleetmark.analysis import efficiency
+from fleetmark.analysis.runs import Run
+from fleetmark.analysis.scores import Score, is_noise, scores, speedup
+from fleetmark.analysis.series import grouped, measurements
+from fleetmark.analysis.sheet import words
+from loadgen.errors import FleetmarkError, did_you_mean
+from loadgen.options import SERVER
+from loadgen.results import Json
+from loadgen.verdict import INVALID, VALID
+
+FASTER, SLOWER, NOISE, MISSING, NEW = "faster", "slower", "within noise", "missing", "new"
+# What must match for a speed-up to mean anything, by the name that the user sees.
+WORKLOAD = {
+    "bound": "bound",
+    "fixed_qps": "offered rate",
+    "batch_size": "batch size",
+    "shapes": "shapes",
+    "settings": "settings",
+    "precision": "precision",
+}
+# These make a poor comparison of hardware, but they are what a CI job changes, so the gate still looks.
+SOFTWARE = {"runtime": "runtime", "transport": "transport", "server": "server", "server_version": "version"}
+COLUMNS: dict[str, Json] = {
+    "speedups": {
+        **dict.fromkeys(("run", "hardware", "model", "scenario"), str),
+        "batch_size": int,
+        "metric": str,
+        **dict.fromkeys(("baseline", "value", "speedup"), float),
+        "change": str,
+        "comparable": bool,
+        "same_workload": bool,
+        "differences": [str],
+        "per": str,
+        "provisional": bool,
+    },
+    "models": {"run": str, "hardware": str, "network": str, "scenario": str, "speedup": float, "change": str},
+    "geometric_means": {"run": str, "scenario": str, "models": int, "speedup": float, "change": str},
+    **efficiency.COLUMNS,
+}
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    runs: list[Run]
+
+    @property
+    def hardware(self) -> str:
+        named = (m.hardware for m in measurements(self.runs) if m.hardware != m.run.name)
+        return ", ".join(dict.fromkeys(named))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: Side
+    others: list[Side]
+    tables: dict[str, list[Json]]  # as COLUMNS
+
+    def regressions(self, percent: float) -> list[Json]:
+        """The points that lost more than this beyond noise, or that are no longer valid."""
+        return [
+            row
+            for row in self.checked
+            if row["change"] == INVALID or (row["change"] == SLOWER and _loss(row) > percent / 100 + 1e-12)
+        ]
+
+    @property
+    def checked(self) -> list[Json]:
+        """The points on which a regression would show."""
+        rows = self.tables["speedups"]
+        return [
+            r for r in rows if r["same_workload"] and r["baseline"] and (r["value"] or r["change"] == INVALID)
+        ]
+
+
+def compare(runs: list[Run], baseline: str | None = None) -> Comparison:
+    base, others = _sides(runs, baseline)
+    before = scores(measurements(base.runs))
+    rows = [row for side in others for row in _speedups(side, before)]
+    models = _means([row for row in rows if row["comparable"] and row["speedup"]], "hardware", "network")
+    tables = {"speedups": rows, "models": models, "geometric_means": _means(models)}
+    return Comparison(base, others, tables | efficiency.tables(scores(measurements(runs))))
+
+
+def _sides(runs: list[Run], baseline: str | None) -> tuple[Side, list[Side]]:
+    """Each path that the user typed is a side. The runs under a lone path are each a side."""
+    by_source = grouped(runs, lambda run: run.source)
+    groups = by_source if len(by_source) > 1 else grouped(runs, lambda run: run.name)
+    sides = [Side(name, members) for name, members in groups.items()]
+    if baseline is None:
+        return sides[0], sides[1:]
+    chosen = [side for side in sides if side.name == baseline.rstrip("/")]
+    chosen = chosen or [side for side in sides if set(words(baseline) or [""]) <= set(words(side.hardware))]
+    if not chosen:
+        known = list(dict.fromkeys(filter(None, (n for side in sides for n in (side.name, side.hardware)))))
+        raise FleetmarkError(
+            f"--baseline is {baseline!r}, but must be one of {', '.join(known)}.{did_you_mean(baseline, known)}"
+        )
+    base = Side(", ".join(side.name for side in chosen), [run for side in chosen for run in side.runs])
+    return base, [side for side in sides if side not in chosen]
+
+
+def _speedups(side: Side, before: list[Score]) -> list[Json]:
+    now = scores(measurements(side.runs))
+    pairs: list[tuple[Score | None, Score | None]] = [(_partner(score, before), score) for score in now]
+    if unbatched := [old for old in before if old.setup.batch_size is None]:  # only the best batch meets it
+        best = [_partner(old, now) for old in unbatched]
+        pairs = [(old, new) for old, new in pairs if old not in unbatched or new in best]
+    if not any(run.imported for run in side.runs):  # an imported file was never meant to cover the baseline
+        pairs += [(old, None) for old in before if not any(old is used for used, _ in pairs)]
+    return [{"run": side.name} | _row(old, new) for old, new in pairs]
+
+
+def _partner(score: Score, choices: list[Score]) -> Score | None:
+    """The choice that is most like it. LoadGen's Offline has no batch size, and meets the fastest."""
+    mine = score.setup
+    alike = [
+        other
+        for other in choices
+        if (other.setup.scenario, other.is_rate) == (mine.scenario, score.is_rate)
+        and {mine.network, mine.model} & {other.setup.network, other.setup.model}
+        and (other.setup.batch_size == mine.batch_size or None in (other.setup.batch_size, mine.batch_size))
+    ]
+    return min(
+        alike,
+        key=lambda other: (
+            len(_differences(other, score, WORKLOAD)),
+            len(_differences(other, score, SOFTWARE)),
+            other.setup.model != mine.model,
+            abs(other.setup.count - mine.count),
+            -(other.value or 0),
+        ),
+        default=None,
+    )
+
+
+def _differences(old: Score, new: Score, names: dict[str, str]) -> list[str]:
+    pairs = {label: (getattr(old.setup, name), getattr(new.setup, name)) for name, label in names.items()}
+    return [
+        f"{label}: {b or 'unknown'} against {a or 'unknown'}" for label, (a, b) in pairs.items() if a != b
+    ]
+
+
+def _row(old: Score | None, new: Score | None) -> Json:
+    score = new or old
+    assert score
+    setup = score.setup
+    row: Json = {
+        "speedup": None,
+        **{key: getattr(setup, key) for key in ("model", "scenario", "batch_size")},
+        "network": (old or score).setup.network,
+        "hardware": new and setup.hardware,
+        "metric": score.metric,
+        "per": setup.unit if score.is_rate else None,
+        "baseline": old and old.value,
+        "value": new and new.value,
+        "comparable": False,
+        "same_workload": False,
+        "differences": [],
+        "provisional": any(m.provisional for each in (old, new) if each for m in each.repeats),
+    }
+    if not (old and new):
+        return row | {"change": MISSING if old else NEW}
+    workload = _differences(old, new, WORKLOAD) + _unequal_shares(old, new)
+    differences = workload + _differences(old, new, SOFTWARE)
+    ratio = speedup(new, old)
+    if ratio is None:
+        change = new.verdict if new.verdict != VALID else f"baseline {old.verdict}"
+    else:
+        change = NOISE if is_noise(old, new) else FASTER if ratio > 1 else SLOWER
+    return row | {
+        "speedup": ratio,
+        "change": change,
+        "comparable": not differences,
+        "same_workload": not workload,
+        "differences": differences,
+    }
+
+
+def _unequal_shares(old: Score, new: Score) -> list[str]:
+    """Rates are set side by side for one GPU, which needs both counts. A latency cannot be divided at all."""
+    found = []
+    unknown = [not (s.setup.gpus or s.repeats[0].on_cpu) for s in (old, new)]
+    uneven = old.setup.scenario == SERVER and not new.is_rate and old.setup.count != new.setup.count
+    if unknown[0] != unknown[1] or uneven:
+        counts = [
+            "unknown" if lacking else f"{s.setup.count} x {s.setup.unit}"
+            for s, lacking in zip((old, new), unknown, strict=True)
+        ]
+        found.append(f"served by: {counts[1]} against {counts[0]}")
+    if old.metric != new.metric:
+        found.append(f"percentile: {new.metric} against {old.metric}")
+    return found
+
+
+def _means(rows: list[Json], *names: str) -> list[Json]:
+    """A geometric mean for each run, scenario and these names. It is a change only where a part of it is."""
+    means, names = [], ("run", *names, "scenario")
+    for key, parts in grouped(rows, lambda row: tuple(row[name] for name in names)).items():
+        mean = geometric_mean(part["speedup"] for part in parts)
+        beyond_noise = geometric_mean(1 if part["change"] == NOISE else part["speedup"] for part in parts)
+        change = (
+            FASTER if min(mean, beyond_noise) > 1.01 else SLOWER if max(mean, beyond_noise) < 0.99 else NOISE
+        )
+        count = {} if "network" in names else {"models": len(parts)}
+        means.append(dict(zip(names, key, strict=True)) | count | {"speedup": mean, "change": change})
+    return means
+
+
+def _loss(row: Json) -> float:
+    """The share by which a rate fell or a latency rose."""
+    return abs(row["value"] / row["baseline"] - 1)

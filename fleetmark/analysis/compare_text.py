@@ -1,0 +1,115 @@
+"""A comparison as titled tables of text, for the terminal and the HTML report."""
+
+from fleetmark.analysis.compare import NOISE, Comparison, Side
+from fleetmark.analysis.imported import CAVEATS
+from fleetmark.analysis.output import Table
+from fleetmark.analysis.series import grouped
+from loadgen.results import Json
+from loadgen.table import number
+
+WORDS = ("hardware", "model", "scenario", "metric", "change", "precision", "over", "remark")
+
+
+def comparison_tables(comparison: Comparison) -> list[Table]:
+    tables = [table for side in comparison.others for table in _side_tables(comparison, side)]
+    rows = comparison.tables
+    tables += [
+        Table("Gain from lower precision", [_precision_row(row) for row in rows["precision"]], WORDS),
+        Table(
+            "Energy of the GPUs, at the best batch size", [_energy_row(row) for row in rows["energy"]], WORDS
+        ),
+        Table("Scaling", [_scaling_row(row) for row in rows["scaling"]], WORDS),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def label(row: Json) -> str:
+    batch = f", batch {row['batch_size']}" if row["batch_size"] else ""
+    return f"{row['model']}, {row['scenario']}{batch}"
+
+
+def _side_tables(comparison: Comparison, side: Side) -> list[Table]:
+    def of_side(table: str) -> list[Json]:
+        return [row for row in comparison.tables[table] if row["run"] == side.name]
+
+    points, base = of_side("speedups"), comparison.baseline
+    means = [{"model": row["network"]} | _mean_row(row) for row in of_side("models")]
+    means += [{"model": "geometric mean"} | _mean_row(row) for row in of_side("geometric_means")]
+    flagged = grouped(
+        (row for row in points if row["differences"]), lambda row: "; ".join(row["differences"])
+    )
+    notes = [f"Not comparable ({why}): {'; '.join(map(label, rows))}." for why, rows in flagged.items()]
+    for each in (side, base):
+        for tool in dict.fromkeys(run.imported for run in each.runs if run.imported):
+            notes.append(f"{each.name} is imported and provisional: {CAVEATS.get(tool, tool)}.")
+        named = (
+            note for run in each.runs if run.imported for point in run.points for note in point["notes"][1:]
+        )
+        notes += [f"{each.name}: {note}" for note in dict.fromkeys(named)]
+    return [
+        Table(f"Speed-up of {_named(side)} over {_named(base)}", means, WORDS),
+        Table(
+            "Point by point" if means else f"{_named(side)} against {_named(base)}",
+            [_point_row(row) for row in points],
+            WORDS,
+            notes,
+        ),
+    ]
+
+
+def _named(side: Side) -> str:
+    return f"{side.name} [{side.hardware}]" if side.hardware else side.name
+
+
+def _times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:,.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x"
+
+
+def _what(row: Json) -> dict[str, str]:
+    return {"model": row["model"], "scenario": row["scenario"], "batch": str(row["batch_size"] or "-")}
+
+
+def _mean_row(row: Json) -> dict[str, str]:
+    return {"scenario": row["scenario"], "speed-up": _times(row["speedup"]), "change": row["change"]}
+
+
+def _point_row(row: Json) -> dict[str, str]:
+    return _what(row) | {
+        "metric": row["metric"] + (f" a {row['per']}" if row["per"] else ""),
+        "baseline": number(row["baseline"]),
+        "this": number(row["value"]),
+        "speed-up": _times(row["speedup"]),
+        "change": "not comparable" if row["differences"] and row["speedup"] else row["change"],
+    }
+
+
+def _precision_row(row: Json) -> dict[str, str]:
+    return (
+        {"hardware": row["hardware"]}
+        | _what(row)
+        | {
+            "precision": row["precision"],
+            "over": row["reference"],
+            "gain": _times(row["gain"]),
+            "output error": "-" if row["error"] is None else f"{row['error']:.1e}",
+            "remark": NOISE if row["noise"] else "-",
+        }
+    )
+
+
+def _energy_row(row: Json) -> dict[str, str]:
+    return {"hardware": row["hardware"]} | _what(row) | {"samples/J": number(row["samples_per_joule"])}
+
+
+def _scaling_row(row: Json) -> dict[str, str]:
+    return (
+        {"hardware": row["hardware"]}
+        | _what(row)
+        | {
+            f"{row['unit']}s": str(row["count"]),
+            "metric": row["metric"],
+            "in all": number(row["value"]),
+            "efficiency": f"{row['efficiency']:.0%}",
+            "remark": NOISE if row["noise"] else "-",
+        }
+    )

@@ -1,0 +1,74 @@
+"""What one kind of hardware gains from lower precision and more GPUs, and what it does with a joule."""
+
+from fleetmark.analysis.scores import Score, is_noise, speedup
+from fleetmark.analysis.series import grouped
+from loadgen.results import Json
+
+PRECISIONS = ("fp32", "fp16", "int8", "fp8")  # the first that was measured is the reference
+WHAT: Json = {"hardware": str, "model": str, "scenario": str, "batch_size": int}
+COLUMNS: dict[str, Json] = {
+    "precision": WHAT | {"precision": str, "reference": str, "gain": float, "noise": bool, "error": float},
+    "energy": WHAT | {"samples_per_joule": float},
+    "scaling": WHAT
+    | {"unit": str, "count": int, "metric": str, "value": float, "efficiency": float, "noise": bool},
+}
+
+
+def tables(found: list[Score]) -> dict[str, list[Json]]:
+    return {"precision": precision_gains(found), "energy": energy(found), "scaling": scaling(found)}
+
+
+def precision_gains(found: list[Score]) -> list[Json]:
+    known = [score for score in found if score.value and score.setup.precision in PRECISIONS]
+    rows = []
+    for alike in grouped(known, lambda score: score.setup.apart_from("model", "precision")).values():
+        reference, *others = sorted(alike, key=lambda score: PRECISIONS.index(score.setup.precision or ""))
+        rows += [
+            _what(score)
+            | {
+                "precision": score.setup.precision,
+                "reference": reference.setup.precision,
+                "gain": speedup(score, reference),
+                "noise": is_noise(score, reference),
+                "error": score.usable[0].point["agreement"]["error"],
+            }
+            for score in others
+            if score.setup.precision != reference.setup.precision
+        ]
+    return rows
+
+
+def energy(found: list[Score]) -> list[Json]:
+    """Each model's most frugal batch size in each scenario."""
+    metered = [score for score in found if score.samples_per_joule]
+    groups = grouped(metered, lambda score: (score.setup.hardware, score.setup.model, score.setup.scenario))
+    best = [max(alike, key=lambda score: score.samples_per_joule or 0) for alike in groups.values()]
+    return [_what(score) | {"samples_per_joule": score.samples_per_joule} for score in best]
+
+
+def sweeps(found: list[Score]) -> list[list[Score]]:
+    """Rates that differ only in how many GPUs or replicas served, fewest first."""
+    counted = [s for s in found if s.is_rate and s.value and (s.setup.gpus or s.setup.replicas)]
+    groups = grouped(counted, lambda score: (score.setup.unit, score.setup.apart_from("gpus", "replicas")))
+    ordered = [sorted(alike, key=lambda score: score.setup.count) for alike in groups.values()]
+    return [sweep for sweep in ordered if sweep[0].setup.count < sweep[-1].setup.count]
+
+
+def scaling(found: list[Score]) -> list[Json]:
+    return [
+        _what(score)
+        | {
+            "unit": score.setup.unit,
+            "count": score.setup.count,
+            "metric": score.metric,
+            "value": (score.value or 0) * score.setup.count,
+            "efficiency": speedup(score, sweep[0]),
+            "noise": score is not sweep[0] and is_noise(score, sweep[0]),
+        }
+        for sweep in sweeps(found)
+        for score in sweep
+    ]
+
+
+def _what(score: Score) -> Json:
+    return {key: getattr(score.setup, key) for key in WHAT}

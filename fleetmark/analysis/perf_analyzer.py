@@ -1,0 +1,100 @@
+"""Reads the CSV of `perf_analyzer -f`."""
+
+import re
+from pathlib import Path
+
+from fleetmark.analysis.sheet import Sheet, rows_of, words
+from loadgen.errors import FleetmarkError
+from loadgen.options import OFFLINE, SERVER
+from loadgen.results import Json
+from loadgen.textfile import Row
+from loadgen.verdict import INVALID, VALID
+
+NAME = "perf_analyzer"
+CAVEAT = (
+    "perf_analyzer times a request from its send, so waiting in the client is left out, "
+    "and its file names no model, errors or arrival pattern"
+)
+UNJUDGED = "unjudged"  # the verdict of a rate with no bound to judge it by
+KEPT_UP = 0.9  # of the offered rate; perf_analyzer's own stability threshold is 10%
+THROUGHPUT, RATE, CONCURRENCY = "inferences second", "request rate", "concurrency"
+SERVER_TIMES = {
+    "server queue": "queue_ms",
+    "server compute input": "compute_input_ms",
+    "server compute infer": "compute_infer_ms",
+    "server compute output": "compute_output_ms",
+}
+
+
+def read_points(path: Path, batch_size: int | None) -> list[Json] | None:
+    """A point for each row, in order of load, or None when the file is something else."""
+    sheet = Sheet.below(path, rows_of(path), _is_header)
+    if sheet is None:
+        return None
+    if not sheet.rows:
+        raise FleetmarkError(f"{path} has perf_analyzer's header and no rows. Its run found no stable point.")
+    figures = [_figures(sheet, row) for row in sheet.rows]
+    figures.sort(key=lambda row: row[RATE if RATE in row else CONCURRENCY])
+    notes = []
+    if batch_size is None:
+        # Inferences count samples and the rate counts requests, so the lightest load shows the batch size.
+        lightest = figures[0]
+        batch_size = max(1, round(lightest[THROUGHPUT] / lightest[RATE])) if lightest.get(RATE) else 1
+        notes.append(f"The file states no batch size, and {batch_size} was taken. `FILE,batch=N` sets it.")
+    return [_point(row, batch_size) | {"notes": list(notes)} for row in figures]
+
+
+def _titles(cells: list[str]) -> list[str]:
+    return [" ".join(words(cell)) for cell in cells]
+
+
+def _is_header(cells: list[str]) -> bool:
+    titles = _titles(cells)
+    return THROUGHPUT in titles and (RATE in titles or CONCURRENCY in titles)
+
+
+def _figures(sheet: Sheet, row: Row) -> Json:
+    figures: Json = {}
+    with sheet.reading(row):
+        for column, title in enumerate(_titles(sheet.header.cells)):
+            if title in (THROUGHPUT, RATE, CONCURRENCY, *SERVER_TIMES) or title.endswith(" latency"):
+                figures[title] = sheet.number(row, column)
+            elif "gpu" in title:  # a list of `gpu-id:value;`
+                figures[title] = [float(v) for v in re.findall(r":(\d[\d.e+-]*)", sheet.text(row, column))]
+    return figures
+
+
+def _point(row: Json, batch_size: int) -> Json:
+    samples_per_s = row[THROUGHPUT]
+    latency_ms = {
+        title.split()[0].replace("avg", "mean"): microseconds / 1e3
+        for title, microseconds in row.items()
+        if title.endswith(" latency")
+    }
+    point = {
+        "scenario": SERVER if RATE in row else OFFLINE,
+        "batch_size": batch_size,
+        "verdict": UNJUDGED if RATE in row else VALID,
+        "offered_qps": row.get(RATE),
+        "concurrency": round(row[CONCURRENCY]) if CONCURRENCY in row else None,
+        "qps": samples_per_s / batch_size,
+        "samples_per_s": samples_per_s,
+        "latency_ms": latency_ms,
+        "server": {key: row[title] / 1e3 for title, key in SERVER_TIMES.items() if title in row} | _gpus(row),
+        "key": f"{row.get(CONCURRENCY)}-{batch_size}-0",  # rows are different loads, never repeats
+    }
+    if point["qps"] < KEPT_UP * row.get(RATE, 0):
+        reason = f"Only {point['qps']:,.1f} of {row[RATE]:,.1f} queries/s were answered."
+        point |= {"verdict": INVALID, "reasons": [reason]}
+    return point
+
+
+def _gpus(row: Json) -> Json:
+    utilization, power_w = row.get("avg gpu utilization"), sum(row.get("avg gpu power usage", ()))
+    return {
+        "gpu_utilization": sum(utilization) / len(utilization) if utilization else None,
+        "power_w": power_w or None,
+        "energy_j_per_sample": power_w / row[THROUGHPUT] if power_w and row[THROUGHPUT] else None,
+        "gpu_memory_bytes": max(row.get("max gpu memory usage", ()), default=None),
+        "gpu_memory_total_bytes": max(row.get("total gpu memory", ()), default=None),
+    }

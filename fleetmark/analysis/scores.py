@@ -1,0 +1,128 @@
+"""The headline figure of a series, with the interval inside which a difference is noise."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean, median
+
+import numpy as np
+
+from fleetmark.analysis.series import Measurement, Setup, grouped
+from loadgen.options import OFFLINE, SERVER
+from loadgen.records import Records
+from loadgen.status import OK
+from loadgen.verdict import GENERATOR_LIMITED, INVALID, VALID
+
+LEAST_NOISE = 0.015  # either way, so that a change of under 3% is never called one
+WINDOWS, STUDENT_T = 10, 2.262  # 95% for ten windows
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """A rate is for one GPU, or one replica where there are none."""
+
+    setup: Setup
+    repeats: list[Measurement]
+
+    @property
+    def is_rate(self) -> bool:
+        return self.setup.scenario == OFFLINE or self.repeats[0].is_capacity
+
+    @property
+    def metric(self) -> str:
+        if not self.is_rate:
+            return f"p{self._percentile:g} ms"
+        return "samples/s" if self.setup.scenario == OFFLINE else "queries/s"
+
+    @cached_property
+    def usable(self) -> list[Measurement]:
+        sound = [m for m in self.repeats if m.point["verdict"] not in (INVALID, GENERATOR_LIMITED)]
+        return [m for m in sound if self._value(m)]
+
+    @property
+    def verdict(self) -> str:
+        limited = any(m.point["verdict"] == GENERATOR_LIMITED for m in self.repeats)
+        return VALID if self.usable else GENERATOR_LIMITED if limited else INVALID
+
+    @property
+    def value(self) -> float | None:
+        return median(map(self._value, self.usable)) if self.usable else None
+
+    @property
+    def samples_per_joule(self) -> float | None:
+        joules = [j for m in self.usable if (j := m.point["server"]["energy_j_per_sample"])]
+        return 1 / fmean(joules) if joules else None
+
+    @cached_property
+    def interval(self) -> Interval:
+        """Spans the repeats and each search's bracket. A lone run is judged by its own records."""
+        ends = [self._value(m) * (1 + side * LEAST_NOISE) for m in self.usable for side in (-1, 1)]
+        for m in self.usable:
+            if m.is_capacity and not m.run.imported:
+                search = m.point["search"]
+                ends.append(
+                    math.inf if search["at_least"] else (search["failing_qps"] or 0) / self.setup.count
+                )
+            elif len(self.usable) == 1 and (records := m.run.records(m.point)):
+                spread = _rate_spread(records) if self.is_rate else _tail_spread(records, self._percentile)
+                ends += [self._value(m) * factor for factor in spread]
+        return min(filter(None, ends)), max(ends)
+
+    @property
+    def _percentile(self) -> float:
+        point = self.repeats[0].point
+        has_figure = point["estimate_ms"] or point["latency_ms"].get(f"p{point['percentile'] or 0:g}")
+        return point["percentile"] if has_figure else 99
+
+    def _value(self, measurement: Measurement) -> float:
+        point = measurement.point
+        if not self.is_rate:
+            return point["estimate_ms"] or point["latency_ms"].get(f"p{self._percentile:g}") or 0
+        rate = measurement.passing_qps if self.setup.scenario == SERVER else point["samples_per_s"]
+        return (rate or 0) / self.setup.count
+
+
+def scores(found: list[Measurement]) -> list[Score]:
+    return [
+        Score(setup, _repeats(setup, alike)) for setup, alike in grouped(found, lambda m: m.setup).items()
+    ]
+
+
+def _repeats(setup: Setup, alike: list[Measurement]) -> list[Measurement]:
+    """Offline steps of one run that differ in concurrency are no repeats. The fastest stands for them."""
+    if setup.scenario != OFFLINE:
+        return alike
+    kept = []
+    for in_run in grouped(alike, lambda m: m.run).values():
+        steps = grouped(in_run, lambda m: str(m.point.get("key")).rpartition("-")[0]).values()
+        kept += max(steps, key=lambda step: Score(setup, step).value or 0)
+    return kept
+
+
+def speedup(score: Score, over: Score) -> float | None:
+    """Above 1 is better, for latencies too."""
+    if not (score.value and over.value):
+        return None
+    return score.value / over.value if score.is_rate else over.value / score.value
+
+
+def is_noise(one: Score, other: Score) -> bool:
+    return one.interval[0] <= other.interval[1] and other.interval[0] <= one.interval[1]
+
+
+def _rate_spread(records: Records) -> Interval:
+    """The 95% interval of a rate, as factors, from its rate in each tenth of the run."""
+    counts, _ = np.histogram(records.done[records.status == OK], WINDOWS, (0, records.duration_s * 1e9))
+    error = STUDENT_T * counts.std(ddof=1) / math.sqrt(WINDOWS) / max(counts.mean(), 1)
+    return 1 / (1 + float(error)), 1 + float(error)
+
+
+def _tail_spread(records: Records, percentile: float) -> Interval:
+    """The 95% interval of a percentile, as factors, from the ranks that chance moves it between."""
+    latencies, share = records.latencies_ns(), percentile / 100
+    if not len(latencies):
+        return 1, 1
+    reach = 1.96 * math.sqrt(share * (1 - share) / len(latencies))
+    low, middle, high = np.quantile(latencies, np.clip([share - reach, share, share + reach], 0, 1))
+    return (float(low / middle), float(high / middle)) if middle > 0 else (1, 1)

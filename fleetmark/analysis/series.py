@@ -1,0 +1,156 @@
+"""Groups points into series: the repeats of one measurement."""
+
+import json
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import astuple, dataclass, fields
+from typing import TypeVar
+
+from fleetmark.analysis import imported, mlperf_log
+from fleetmark.analysis.runs import Run
+from loadgen.options import SERVER
+from loadgen.results import FULL_LENGTH_S, Json
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that two points must share to be repeats of each other. None is unknown, or does not apply."""
+
+    hardware: str
+    model: str
+    network: str
+    runtime: str | None
+    precision: str | None
+    scenario: str
+    batch_size: int | None
+    bound: str | None
+    fixed_qps: float | None  # Server at a rate that was chosen, not found
+    shapes: str | None
+    settings: str | None
+    transport: str | None
+    server: str | None
+    server_version: str | None
+    gpus: int | None
+    replicas: int | None
+
+    @property
+    def count(self) -> int:
+        """The GPUs that served, or else the replicas. An unknown number of them counts as one whole."""
+        return self.gpus or self.replicas or 1
+
+    @property
+    def unit(self) -> str:
+        return "GPU" if self.gpus else "replica"
+
+    def apart_from(self, *names: str) -> tuple[Hashable, ...]:
+        return tuple(
+            v for field, v in zip(fields(self), astuple(self), strict=True) if field.name not in names
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    run: Run
+    point: Json
+
+    @property
+    def setup(self) -> Setup:
+        point, system = self.point, self.run.system
+        server = system["server_name"] and ("embedded " if system["embedded"] else "") + system["server_name"]
+        return Setup(
+            hardware=self.hardware,
+            model=point["model"],
+            network=point["network"] or point["model"],
+            runtime=point["runtime"],
+            precision=point["precision"],
+            scenario=point["scenario"],
+            batch_size=point["batch_size"],
+            bound=bound_text(point),
+            fixed_qps=None if self.is_capacity else point["offered_qps"],
+            shapes=shapes_text(point),
+            settings=json.dumps(point["settings"], sort_keys=True) if point["settings"] else None,
+            transport=transport_text(point),
+            server=f"unknown ({self.run.imported})" if self.run.imported else server,
+            server_version=system["server_version"],
+            gpus=point["gpus"],
+            replicas=point["replicas"],
+        )
+
+    @property
+    def on_cpu(self) -> bool:
+        # A Python model may use a GPU that Triton knows nothing of, so --gpu-name is believed.
+        system = self.run.system
+        return self.point["device"] == "cpu" and (bool(system["embedded"]) or not system["gpu_name"])
+
+    @property
+    def hardware(self) -> str:
+        """Hardware without a name goes by its run's, so that unknown machines are never mixed."""
+        system = self.run.system
+        if not self.on_cpu:
+            return system["gpu_name"] or self.run.name
+        cores = f", {system['cpu_cores']} cores" if system["cpu_cores"] else ""
+        return f"CPU ({system['cpu'] or self.run.name}{cores})"
+
+    @property
+    def is_capacity(self) -> bool:
+        """Whether the rate is the highest that keeps the bound. LoadGen's users search for it by hand."""
+        searched = self.point["searched"] or self.point["search"]["passing_qps"]
+        return self.point["scenario"] == SERVER and bool(searched or self.run.imported == mlperf_log.NAME)
+
+    @property
+    def passing_qps(self) -> float | None:
+        point = self.point
+        return point["qps"] if self.run.imported else point["search"]["passing_qps"] or point["offered_qps"]
+
+    @property
+    def provisional(self) -> list[str]:
+        """Why a deployed fleet may do worse or better than this."""
+        point, reasons = self.point, []
+        if tool := self.run.imported:
+            reasons.append(f"imported, and {imported.CAVEATS.get(tool, 'not measured by Fleetmark')}")
+        if point["duration_s"] is None and not tool:
+            reasons.append("the length of the run is unknown")
+        elif (point["duration_s"] or FULL_LENGTH_S) < FULL_LENGTH_S:
+            reasons.append(f"a short run, under the {FULL_LENGTH_S} s that show throttling and rare stalls")
+        if point["shared_memory"]:
+            reasons.append("tensors went by shared memory, which skips the network")
+        if self.run.system["embedded"]:
+            reasons.append("served by the embedded Triton, not NVIDIA's container")
+        if point["server"]["cache_hits"]:
+            reasons.append("Triton's response cache answered some queries")
+        return reasons
+
+
+def measurements(runs: Iterable[Run]) -> list[Measurement]:
+    return [Measurement(run, point) for run in runs for point in run.points]
+
+
+def bound_text(point: Json) -> str | None:
+    if point["mix"]:
+        return "; ".join(f"{p['model']} ({p['share']:.0%}) {_within(p)}" for p in point["mix"])
+    return _within(point) if point["scenario"] == SERVER and point["bound_ms"] else None
+
+
+def _within(entry: Json) -> str:
+    return f"p{entry['percentile'] or 99:g} within {entry['bound_ms']:g} ms"
+
+
+def shapes_text(point: Json) -> str | None:
+    def dimensions(shape: object) -> str:
+        return "x".join(map(str, shape)) or "scalar" if isinstance(shape, list) else str(shape)
+
+    return ", ".join(f"{name} {dimensions(s)}" for name, s in sorted((point["shapes"] or {}).items())) or None
+
+
+def transport_text(point: Json) -> str | None:
+    shared = point["shared_memory"] and f"{point['shared_memory']} shared memory"
+    return " with ".join(filter(None, [point["transport"], point["tls"] and "TLS", shared])) or None

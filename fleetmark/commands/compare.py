@@ -1,0 +1,79 @@
+"""`fleetmark compare`: runs side by side, and a gate for CI."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from loadgen import parsing
+from loadgen.errors import EXIT_INVALID, EXIT_VALID, FleetmarkError
+from loadgen.textfile import printable
+
+if TYPE_CHECKING:
+    from fleetmark.analysis.compare import Comparison
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "results",
+        nargs="+",
+        metavar="RESULTS",
+        help="results folders, or another tool's file as FILE[,gpu=NAME,gpus=N,model=NAME,batch=N,precision=P]",
+    )
+    parser.add_argument("--baseline", metavar="NAME", help="one of RESULTS, or a GPU (default: the first)")
+    parser.add_argument(
+        "--fail-on-regression",
+        metavar="PERCENT",
+        help="exit 1 when a point lost more than this, beyond noise",
+    )
+    parser.add_argument("--format", type=str.lower, choices=("table", "json"), default="table")
+
+
+def main(args: argparse.Namespace) -> int:
+    from fleetmark.analysis import output
+    from fleetmark.analysis.compare import compare
+    from fleetmark.analysis.compare_text import comparison_tables
+    from fleetmark.analysis.runs import load_runs
+
+    percent = _percent(args.fail_on_regression)
+    comparison = compare(load_runs(args.results), args.baseline)
+    blocks = [table.as_text() for table in comparison_tables(comparison)]
+    if not blocks:
+        raise FleetmarkError(
+            "there is nothing to compare. Name two runs, or one that has several precisions or GPU counts."
+        )
+    if args.format == "json":
+        output.write(output.as_json({"baseline": comparison.baseline.name} | comparison.tables), None)
+    else:
+        print("\n\n".join(blocks), flush=True)
+    return EXIT_VALID if percent is None else _gate(comparison, percent)
+
+
+def _percent(text: str | None) -> float | None:
+    try:
+        return None if text is None else parsing.positive(1000)(text.removesuffix("%"))
+    except ValueError as error:
+        raise FleetmarkError(f"--fail-on-regression is {text!r}, but {error}.") from None
+
+
+def _gate(comparison: "Comparison", percent: float) -> int:
+    from fleetmark.analysis.compare import NEW
+    from fleetmark.analysis.compare_text import label
+
+    checked, regressions = comparison.checked, comparison.regressions(percent)
+    if not checked:  # a gate that looked at nothing must not open
+        raise FleetmarkError(
+            "no point could be checked for a regression. Measure both runs with the same plan and flags."
+        )
+    lines = [
+        f"Not checked: {label(row)} ({'; '.join(row['differences']) or row['change']})."
+        for row in comparison.tables["speedups"]
+        if row not in checked and row["change"] != NEW
+    ]
+    for row in regressions:
+        loss = (
+            f"{row['value'] / row['baseline'] - 1:+.1%} in {row['metric']}" if row["value"] else "now invalid"
+        )
+        lines.append(f"Regression in {row['run']}: {label(row)}: {loss}.")
+    lines.append(f"{len(regressions)} of {len(checked)} points regressed by more than {percent:g}%.")
+    print("", *map(printable, lines), sep="\n", file=sys.stderr)
+    return EXIT_INVALID if regressions else EXIT_VALID

@@ -1,0 +1,35 @@
+"""`fleetmark size`: how many GPUs of which kind carry a peak, and what they cost."""
+
+import argparse
+import sys
+
+from fleetmark.sizing.options import add_flags, given_flags, parse_options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "results",
+        nargs="+",
+        metavar="RESULTS",
+        help="results folders, or another tool's file as FILE[,gpu=NAME,gpus=N,model=NAME,batch=N,precision=P]",
+    )
+    add_flags(parser)
+    parser.add_argument("--format", type=str.lower, choices=("table", "json"), default="table")
+
+
+def main(args: argparse.Namespace) -> int:
+    from fleetmark.analysis import output
+    from fleetmark.analysis.runs import load_runs
+    from fleetmark.sizing.answer import size
+    from fleetmark.sizing.text import format_answers
+    from loadgen.textfile import printable
+
+    options = parse_options(given_flags(args))
+    sizing = size(load_runs(args.results, options.model), options)
+    if args.format == "json":
+        output.write(output.as_json(sizing.answers), None)
+    else:
+        print(format_answers(sizing.answers), flush=True)
+    for refusal in sizing.refusals:
+        print(printable(refusal), file=sys.stderr)
+    return 0

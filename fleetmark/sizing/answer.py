@@ -1,0 +1,235 @@
+"""The answer for each system and model: the fleet, its range, its cost, and what to beware of."""
+
+import math
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+from fleetmark.analysis.runs import Run
+from fleetmark.analysis.series import grouped
+from fleetmark.sizing.capacity import Capacity, capacities
+from fleetmark.sizing.fleet import Fleet, fleet_for
+from fleetmark.sizing.options import Options
+from fleetmark.sizing.prices import HOURS_A_MONTH, Price, price_of, read_prices
+from fleetmark.sizing.traffic import Step, read_traffic
+from loadgen.errors import FleetmarkError
+from loadgen.results import Json
+from loadgen.table import number
+from loadgen.textfile import printable
+
+FULL_MEMORY = 0.9
+STALE_DAYS = 180
+COLUMNS: Json = {
+    **dict.fromkeys(("hardware", "model", "unit"), str),
+    **dict.fromkeys(("gpus", "replicas", "nodes", "count", "count_at_best"), int),
+    **dict.fromkeys(("capacity_qps", "failing_qps", "offline_qps"), float),
+    "lower_limit": bool,
+    **dict.fromkeys(("repeats", "measured_on"), int),
+    **dict.fromkeys(("peak_qps", "growth", "demand_qps", "max_utilization", "scaling"), float),
+    "scaling_source": str,
+    **dict.fromkeys(("capped_qps", "usable_qps", "needed"), float),
+    **dict.fromkeys(("serving", "spares", "zones", "per_zone", "per_node", "batch_size"), int),
+    **dict.fromkeys(("bound", "shapes", "runtime", "precision", "transport"), str),
+    "duration_s": float,
+    "provisional": [str],
+    "warnings": [str],
+    **dict.fromkeys(("price_date", "currency"), str),
+    **dict.fromkeys(("price_per_hour", "monthly_cost", "average_qps", "cost_per_million_samples"), float),
+    **dict.fromkeys(("power_kw", "node_gbps"), float),
+    **dict.fromkeys(("curve_hours", "gpu_hours", "replica_hours", "autoscaled_monthly_cost"), float),
+    "target_qps_per_replica": float,
+}
+
+
+@dataclass(frozen=True)
+class Sizing:
+    answers: list[Json]  # as COLUMNS, and `curve`
+    refusals: list[str]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Today's traffic, before growth."""
+
+    peak_qps: float
+    average_qps: float
+    curve: list[Step]
+
+
+def size(runs: list[Run], options: Options) -> Sizing:
+    demand, prices = _demand(options), read_prices(options)
+    found, refusals = capacities(runs, options)
+    if not found:
+        raise FleetmarkError("\n".join(map(printable, refusals)))
+    kinds = {capacity.setup.hardware for capacity in found}
+    if len(kinds) > 1 and any(price.name is None for price in prices):
+        raise FleetmarkError(
+            f"say which price is whose, as --price NAME=2.50: there are {', '.join(sorted(kinds))}."
+        )
+    answers = []
+    for alike in grouped(found, lambda capacity: capacity.setup.network).values():
+        rivals = [_answer(capacity, demand, prices, options) for capacity in alike]
+        answers += sorted(rivals, key=lambda answer: (answer["monthly_cost"] or math.inf, answer["count"]))
+    return Sizing(answers, refusals)
+
+
+def _demand(options: Options) -> Demand:
+    curve = read_traffic(Path(options.traffic)) if options.traffic is not None else []
+    peak_qps = max([options.peak_qps or 0, *(step.qps for step in curve)])
+    mean_qps = sum(s.qps * s.hours for s in curve) / sum(s.hours for s in curve) if curve else 0
+    if (options.average_qps or 0) > peak_qps:
+        raise FleetmarkError(f"--average-qps is {options.average_qps:g}, above the peak of {peak_qps:g}.")
+    return Demand(peak_qps, options.average_qps or mean_qps or peak_qps, curve)
+
+
+def _answer(capacity: Capacity, demand: Demand, prices: list[Price], options: Options) -> Json:
+    setup, safest, failing_qps = capacity.setup, capacity.safest, capacity.failing_qps
+    fleet = _fleet(capacity, demand.peak_qps, options)
+    at_best = failing_qps and fleet_for(demand.peak_qps, failing_qps, setup.count, capacity.scaling, options)
+    power_w = safest.evidence["server"]["power_w"]
+    answer: Json = dict.fromkeys(COLUMNS) | {
+        **{key: getattr(setup, key) for key in COLUMNS if hasattr(setup, key)},
+        **{key: getattr(fleet, key) for key in COLUMNS if hasattr(fleet, key)},
+        **{key: getattr(options, key) for key in ("growth", "max_utilization", "spares", "zones")},
+        "gpus": fleet.total if setup.gpus else None,
+        "replicas": _replicas(capacity, fleet.total, options),
+        "count": fleet.total,
+        "count_at_best": at_best.total if at_best else None,
+        "capacity_qps": safest.passing_qps / setup.count,
+        "failing_qps": failing_qps and failing_qps / setup.count,
+        "offline_qps": capacity.offline_qps,
+        "lower_limit": failing_qps is None or safest.bound is not None,
+        "repeats": len(capacity.repeats),
+        "measured_on": setup.count,
+        "peak_qps": demand.peak_qps,
+        "average_qps": demand.average_qps * options.growth,
+        "scaling": capacity.scaling,
+        "scaling_source": capacity.scaling_source,
+        "per_node": options.gpus_per_node,
+        "bound": capacity.bound,
+        "duration_s": safest.evidence["duration_s"],
+        "provisional": _provisional(capacity),
+        "power_kw": power_w and power_w / setup.count * fleet.total / 1e3,
+        "node_gbps": _node_gbps(safest.measurement.point, fleet.usable_qps * options.gpus_per_node),
+        "curve": [],
+    }
+    if demand.curve:
+        answer |= _over_the_curve(capacity, demand.curve, fleet, options)
+    answer["warnings"] = capacity.warnings + _limits(capacity, answer, options)
+    if prices:
+        _add_cost(answer, capacity, price_of(setup.hardware, prices))
+    return answer
+
+
+def _fleet(capacity: Capacity, qps: float, options: Options) -> Fleet:
+    return fleet_for(qps, capacity.safest.passing_qps, capacity.setup.count, capacity.scaling, options)
+
+
+def _gpus_a_replica(capacity: Capacity, options: Options) -> int:
+    """A replica is a server as it was measured, and no larger than a node."""
+    setup = capacity.setup
+    return min(max(1, (setup.gpus or 1) // (setup.replicas or 1)), options.gpus_per_node)
+
+
+def _replicas(capacity: Capacity, count: int, options: Options) -> int:
+    return math.ceil(count / _gpus_a_replica(capacity, options))
+
+
+def _provisional(capacity: Capacity) -> list[str]:
+    reasons = [reason for repeat in capacity.repeats for reason in repeat.measurement.provisional]
+    if capacity.safest.bound and not capacity.safest.measurement.run.imported:
+        reasons.append("saved probes were judged by another bound, with no fresh run to confirm it")
+    return list(dict.fromkeys(reasons))
+
+
+def _node_gbps(point: Json, node_qps: float) -> float | None:
+    """In the busier direction. Shared memory hides the tensors, which take at least a byte an element."""
+    size_bytes = max(point["request_bytes"] or 0, point["response_bytes"] or 0)
+    if point["shared_memory"]:
+        shapes = [shape for shape in (point["shapes"] or {}).values() if isinstance(shape, list)]
+        elements = sum(math.prod(abs(n) for n in shape if isinstance(n, int)) for shape in shapes)
+        size_bytes = max(size_bytes, elements * point["batch_size"])
+    return size_bytes * 8 * node_qps / 1e9 or None
+
+
+def _over_the_curve(capacity: Capacity, curve: list[Step], peak: Fleet, options: Options) -> Json:
+    counts = {qps: _fleet(capacity, qps, options).total for qps in {step.qps for step in curve}}
+    rows: list[Json] = [
+        {
+            "time": step.time,
+            "hours": step.hours,
+            "qps": step.qps * options.growth,
+            "gpus": counts[step.qps] if capacity.setup.gpus else None,
+            "replicas": _replicas(capacity, counts[step.qps], options),
+        }
+        for step in curve
+    ]
+    # While every zone is up, a replica must leave room for its share of a lost one.
+    zone_share = max(1, options.zones - 1) / options.zones
+    return {
+        "curve": rows,
+        "curve_hours": sum(step.hours for step in curve),
+        "gpu_hours": sum(row["gpus"] * row["hours"] for row in rows) if capacity.setup.gpus else None,
+        "replica_hours": sum(row["replicas"] * row["hours"] for row in rows),
+        "target_qps_per_replica": peak.usable_qps * _gpus_a_replica(capacity, options) * zone_share,
+    }
+
+
+def _limits(capacity: Capacity, answer: Json, options: Options) -> list[str]:
+    """What could bind before the GPUs' speed does, and what the results leave open."""
+    setup, measurement, warnings = capacity.setup, capacity.safest.measurement, []
+    if (gbps := answer["node_gbps"] or 0) > options.network_gbps:
+        nodes = math.ceil(gbps * answer["needed"] / options.gpus_per_node / options.network_gbps)
+        warnings.append(
+            f"The network would bind first: a node needs {number(gbps)} Gbit/s, and --network-gbps is "
+            f"{options.network_gbps:g}. Use a faster link, smaller inputs, or at least {nodes:,} serving nodes."
+        )
+    server = capacity.safest.evidence["server"]
+    used, total = server["gpu_memory_bytes"], server["gpu_memory_total_bytes"]
+    if used and total and used >= FULL_MEMORY * total:
+        warnings.append(
+            f"GPU memory would bind first: {used / 2**30:.1f} of {total / 2**30:.1f} GiB was in use, which leaves "
+            "no room for longer inputs, or for a second version during an update."
+        )
+    if not setup.gpus and not measurement.on_cpu:
+        whole = "" if setup.replicas else ", and a replica here is all that stood behind the address"
+        warnings.append(f"The results do not say how many GPUs served{whole}. --measured-gpus N sizes GPUs.")
+    if options.peak_qps and answer["peak_qps"] > options.peak_qps:
+        warnings.append(
+            f"The traffic curve rises above --peak-qps, so its {number(answer['peak_qps'])} is used."
+        )
+    if options.growth < 1:
+        warnings.append(
+            f"--growth {options.growth:g} shrinks the traffic. For more, give {1 + options.growth:g}."
+        )
+    return warnings
+
+
+def _add_cost(answer: Json, capacity: Capacity, price: Price | None) -> None:
+    measurement, warnings = capacity.safest.measurement, answer["warnings"]
+    if price is None:
+        warnings.append(
+            f"No price matches {answer['hardware']}. Every word of a price's name must be in that name."
+        )
+        return
+    if not answer["gpus"] and not measurement.on_cpu and measurement.run.system["gpu_name"]:
+        warnings.append("A price is for one GPU, so there is no cost without their number.")
+        return
+    hourly, samples_an_hour = (
+        price.per_hour * answer["count"],
+        answer["average_qps"] * answer["batch_size"] * 3600,
+    )
+    answer |= {
+        "price_per_hour": price.per_hour,
+        "price_date": price.day and price.day.isoformat(),
+        "currency": price.currency,
+        "monthly_cost": hourly * HOURS_A_MONTH,
+        "cost_per_million_samples": hourly / samples_an_hour * 1e6,
+    }
+    if answer["curve"]:
+        mean_count = (answer["gpu_hours"] or answer["replica_hours"]) / answer["curve_hours"]
+        answer["autoscaled_monthly_cost"] = mean_count * price.per_hour * HOURS_A_MONTH
+    if price.day is None:
+        warnings.append("The price has no date. Give --price-date, so that a reader can tell when it held.")
+    elif (age := (date.today() - price.day).days) > STALE_DAYS:
+        warnings.append(f"The price is {age:,} days old.")

@@ -1,0 +1,191 @@
+"""Chooses the capacity to size each system and model from, or says what would measure it."""
+
+import shlex
+from dataclasses import dataclass, field, replace
+
+from fleetmark.analysis.efficiency import sweeps
+from fleetmark.analysis.runs import Run
+from fleetmark.analysis.scores import Score, scores, speedup
+from fleetmark.analysis.series import Measurement, Setup, bound_text, grouped, measurements
+from fleetmark.sizing.bracket import Bracket, Unusable, bracket
+from fleetmark.sizing.options import Options
+from loadgen.errors import FleetmarkError, did_you_mean
+from loadgen.options import OFFLINE, SERVER
+from loadgen.verdict import GENERATOR_LIMITED, INVALID
+
+
+@dataclass(frozen=True)
+class Capacity:
+    repeats: list[Bracket]
+    scaling: float = 1.0
+    scaling_source: str = "none"  # or "flag", "measured", or "included" in the capacity already
+    offline_qps: float | None = None  # for one GPU, at the same batch size
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def safest(self) -> Bracket:
+        return min(self.repeats, key=lambda repeat: repeat.passing_qps)
+
+    @property
+    def setup(self) -> Setup:
+        return self.safest.measurement.setup
+
+    @property
+    def failing_qps(self) -> float | None:
+        """The most that the capacity may be, or None when no upper limit was seen."""
+        rates = [repeat.failing_qps or 0 for repeat in self.repeats]
+        return max(rates) if all(rates) else None
+
+    @property
+    def bound(self) -> str | None:
+        if asked := self.safest.bound:
+            return f"p{asked.percentile:g} within {asked.latency_ms:g} ms"
+        return bound_text(self.safest.measurement.point)
+
+
+def capacities(runs: list[Run], options: Options) -> tuple[list[Capacity], list[str]]:
+    """The capacities, and a refusal for each system and model that has none."""
+    found, refusals = [], []
+    chosen = _with_gpu_count(_of_model(measurements(runs), options.model), options.measured_gpus)
+    for (hardware, model), alike in grouped(chosen, lambda m: (m.hardware, m.point["model"])).items():
+        try:
+            found += _capacities_of(alike, options)
+        except Unusable as why:
+            refusals.append(f"{model} on {hardware} cannot be sized: {why}. {_remedy(alike, options)}")
+    return found, refusals
+
+
+def _of_model(found: list[Measurement], model: str | None) -> list[Measurement]:
+    if not found:
+        raise FleetmarkError(
+            "these results hold no points. Measure one with: fleetmark run --scenario server"
+        )
+    chosen = [m for m in found if model in (None, m.point["model"], m.point["network"])]
+    if not chosen:
+        known = list(dict.fromkeys(m.point["model"] for m in found))
+        raise FleetmarkError(
+            f"--model is {model!r}, but the results hold {', '.join(known)}.{did_you_mean(model or '', known)}"
+        )
+    return chosen
+
+
+def _with_gpu_count(found: list[Measurement], gpus: int | None) -> list[Measurement]:
+    """--measured-gpus fills the gaps, and never overrules a count that was recorded."""
+    if gpus is None:
+        return found
+    lacking = [m for m in found if m.point["gpus"] is None]
+    lacking = [m for m in lacking if not m.on_cpu] or lacking
+    if not lacking and (others := {m.point["gpus"] for m in found} - {gpus}):
+        raise FleetmarkError(
+            f"--measured-gpus is {gpus}, but the results recorded {min(others)}. It is for results with no count."
+        )
+    return [replace(m, point=m.point | {"gpus": gpus}) if m in lacking else m for m in found]
+
+
+def _capacities_of(alike: list[Measurement], options: Options) -> list[Capacity]:
+    """One for each way in which the model was served: usually one."""
+    server = [m for m in alike if m.point["scenario"] == SERVER]
+    if not server:
+        measured = " and ".join(dict.fromkeys(m.point["scenario"] for m in alike))
+        raise Unusable(f"only {measured} was measured, which says nothing of latency under random arrivals")
+    at_batch = [m for m in server if m.point["batch_size"] == options.batch_size]
+    if not at_batch:
+        sizes = ", ".join(dict.fromkeys(str(m.point["batch_size"]) for m in server))
+        raise Unusable(f"Server ran at batch {sizes}, and --batch-size is {options.batch_size}")
+    brackets, unusable = [], []
+    for measurement in at_batch:
+        try:
+            brackets.append(bracket(measurement, options))
+        except Unusable as why:
+            unusable.append((measurement, why))
+    if not brackets:
+        raise max(unusable, key=lambda pair: pair[0].is_capacity)[1]
+    series = [
+        Capacity(repeats, warnings=_warnings(repeats, [why for m, why in unusable if m.setup == setup]))
+        for setup, repeats in grouped(brackets, lambda found: found.measurement.setup).items()
+    ]
+    ways = grouped(series, lambda c: (c.bound, c.setup.unit, c.setup.apart_from(*_VARYING)))
+    offline = scores(
+        [m for m in alike if (m.point["scenario"], m.point["batch_size"]) == (OFFLINE, options.batch_size)]
+    )
+    return [_scaled(_nearest_a_node(way, options), offline, options) for way in ways.values()]
+
+
+_VARYING = ("gpus", "replicas", "bound", "fixed_qps")
+
+
+def _warnings(repeats: list[Bracket], failed: list[Unusable]) -> list[str]:
+    warnings = [repeat.warning for repeat in repeats if repeat.warning]
+    if failed:
+        warnings.append(
+            f"{len(failed)} of {len(failed) + len(repeats)} repeats gave no capacity, and are left out: {failed[0]}."
+        )
+    return warnings
+
+
+def _nearest_a_node(series: list[Capacity], options: Options) -> Capacity:
+    """Of a sweep, the count that covers a node. Of lower limits for one bound, a real search or else the highest."""
+    count = _covering([capacity.setup.count for capacity in series], options.gpus_per_node)
+    at_count = [capacity for capacity in series if capacity.setup.count == count]
+    return max(at_count, key=lambda capacity: (capacity.safest.bound is None, capacity.safest.passing_qps))
+
+
+def _covering(counts: list[int], per_node: int) -> int:
+    return min((count for count in counts if count >= per_node), default=max(counts))
+
+
+def _scaled(capacity: Capacity, offline: list[Score], options: Options) -> Capacity:
+    """Scaling is the step from the GPUs that were measured to a whole node, so it is never taken twice."""
+    setup, per_node = capacity.setup, options.gpus_per_node
+    served_alike = [s for s in offline if (s.setup.transport, s.setup.unit) == (setup.transport, setup.unit)]
+    same_count = [s.value for s in served_alike if s.setup.count == setup.count and s.value]
+    scaling, source, reached = 1.0, "included" if setup.count > 1 else "none", setup.count
+    if options.scaling and setup.count == 1:
+        scaling, source, reached = options.scaling, "flag", per_node
+    elif setup.count < per_node:
+        for sweep in sweeps(served_alike):
+            by_count = {score.setup.count: score for score in sweep}
+            if setup.count in by_count and (count := _covering(list(by_count), per_node)) > setup.count:
+                scaling = min(1.0, speedup(by_count[count], by_count[setup.count]) or 1.0)
+                source, reached = "measured", count
+    warnings = list(capacity.warnings)
+    if options.scaling and source != "flag":
+        warnings.append(
+            f"--scaling is not applied: a capacity measured on {setup.count} {setup.unit}s holds it."
+        )
+    if reached < per_node:
+        warnings.append(
+            f"Scaling from {reached} to {per_node} {setup.unit}s in a node is taken as perfect. "
+            f"Measure it with `fleetmark run --sweep-gpus`{', or give --scaling' if setup.count == 1 else ''}."
+        )
+    if (pooled := (setup.gpus or 1) // (setup.replicas or 1)) > per_node:
+        warnings.append(
+            f"{pooled} GPUs shared one server's queue, which smaller nodes cannot do. Give --gpus-per-node {pooled}."
+        )
+    offline_qps = max(same_count) / options.batch_size if same_count else None
+    return Capacity(capacity.repeats, scaling, source, offline_qps, warnings)
+
+
+def _remedy(alike: list[Measurement], options: Options) -> str:
+    last = max(alike, key=lambda m: (m.point["scenario"] == SERVER, m.is_capacity))
+    point, words = last.point, ["fleetmark", "run"]
+    if not last.run.system["embedded"]:
+        words += ["--url", "URL"]
+    if point["mix"]:
+        words += ["--mix", ",".join(f"{part['model']}={part['share']:g}" for part in point["mix"])]
+    else:
+        words += ["--model", point["model"]]
+    words += ["--scenario", SERVER, "--batch-sizes", str(options.batch_size)]
+    # The same bound would fail again, and a model that the user brought states none.
+    failed = point["verdict"] == INVALID and last.is_capacity and not point["errors"]
+    own = point["bound_ms"] if point["bound_source"] == "user" and not failed else None
+    if latency_ms := options.latency_ms or own:
+        words += ["--latency-ms", f"{latency_ms:g}"]
+    elif failed or not (point["bound_ms"] or point["mix"] or point["unit"]):
+        words += ["--latency-ms", "MS"]
+    percentile = options.percentile or (point["percentile"] if point["scenario"] == SERVER else None)
+    if percentile not in (None, 99):
+        words += ["--percentile", f"{percentile:g}"]
+    if point["verdict"] == GENERATOR_LIMITED:
+        words += ["--processes", str(2 * (point["generator"]["workers"] or 1))]
+    return f"Measure it with: {shlex.join(words)}"

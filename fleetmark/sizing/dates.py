@@ -1,0 +1,42 @@
+"""Dates and times as people and spreadsheets write them."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+
+DAY_FIRST = ("%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y")
+MONTH_FIRST = ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y")
+CLEAR = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d-%b-%Y", "%d-%b-%y")
+SPELLED = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+CLOCK = re.compile(
+    r"(\d{1,2})(?::(\d\d)(?::(\d\d(?:[.,]\d+)?))?|(?=\s*[ap]\.?m))\s*(?:([ap])\.?m\.?)?$", re.I
+)
+
+
+def seconds_of_day(text: str) -> float | None:
+    """For 9:30, 09:30:15 or 9:30 PM. 24:00 is the day's end."""
+    if not (match := CLOCK.match(text)):
+        return None
+    hours, minutes, seconds = (float((part or "0").replace(",", ".")) for part in match.groups()[:3])
+    if match[4]:
+        if hours > 12:
+            return None
+        hours = hours % 12 + (12 if match[4].lower() == "p" else 0)
+    total = hours * 3600 + minutes * 60 + seconds
+    return total if minutes < 60 and seconds < 60 and total <= 86_400 else None
+
+
+def timestamp(text: str, *, day_first: bool) -> float | None:
+    """Seconds since 1970 for a date, with or without a time. One with no zone counts as UTC."""
+    text = re.sub(r"\s*(UTC|GMT)$", "", " ".join(text.split()), flags=re.I)
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(text.upper())
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    clock = CLOCK.search(text)
+    seconds = seconds_of_day(clock[0]) if clock else 0.0
+    day = (text[: clock.start()] if clock else text).replace(",", "").strip()
+    for layout in (*CLEAR, *(DAY_FIRST if day_first else MONTH_FIRST), *SPELLED):
+        with suppress(ValueError):
+            midnight = datetime.strptime(day, layout).replace(tzinfo=UTC).timestamp()
+            return None if seconds is None else midnight + seconds
+    return None

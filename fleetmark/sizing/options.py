@@ -1,0 +1,100 @@
+"""What the user says about the fleet. One table serves the flags and the Python API."""
+
+import argparse
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from loadgen import parsing
+from loadgen.errors import FleetmarkError, did_you_mean
+from loadgen.options import flag
+from loadgen.parsing import positive, text, whole
+
+
+def _share(value: Any) -> float:
+    written = str(value).strip()
+    number = positive(100)(written.removesuffix("%")) / (100 if written.endswith("%") else 1)
+    if number > 1:
+        raise ValueError(f"must be at most 1. Did you mean {number / 100:g}?")
+    return round(number, 12)
+
+
+def _growth(value: Any) -> float:
+    if str(value).strip().endswith("%"):
+        raise ValueError("must be a factor: 1.3 is 30% more")
+    return positive(1000)(value)
+
+
+def _prices(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [f"{name}={price}" for name, price in value.items()]
+    return [str(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _option(parse: parsing.Parser, metavar: str, summary: str, default: Any = None) -> Any:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": summary})
+
+
+@dataclass(frozen=True)
+class Options:
+    peak_qps: float | None = _option(
+        positive(1e12), "RATE", "queries/s at today's peak (default: --traffic's)"
+    )
+    growth: float = _option(_growth, "1.3", "multiplies all traffic (default: 1)", 1.0)
+    max_utilization: float = _option(
+        _share, "0.8", "share of the capacity to use at the peak (default: 0.8)", 0.8
+    )
+    scaling: float | None = _option(
+        _share, "0.9", "what a GPU in a node gives, as a share of one alone (default: as measured, else 1)"
+    )
+    spares: int = _option(whole(0, 10**6), "N", "extra GPUs, for failures and updates (default: 0)", 0)
+    zones: int = _option(whole(1, 1000), "N", "spread over N zones, of which one may be lost (default: 1)", 1)
+    gpus_per_node: int = _option(whole(1, 1024), "N", "buy whole nodes of this many (default: 1)", 1)
+    model: str | None = _option(text, "NAME", "default: every model")
+    batch_size: int = _option(whole(1, 2**24), "N", "samples in a query (default: 1)", 1)
+    latency_ms: float | None = _option(
+        positive(3_600_000), "MS", "judge the saved probes by this bound instead"
+    )
+    percentile: float | None = _option(parsing.percentile, "99", "or by this percentile")
+    measured_gpus: int | None = _option(
+        whole(1, 100_000), "N", "how many GPUs served, where results do not say"
+    )
+    traffic: str | None = _option(str, "FILE", "a CSV of time and queries/s")
+    average_qps: float | None = _option(
+        positive(1e12), "RATE", "for the cost a sample (default: --traffic's, else the peak)"
+    )
+    price: list[str] | None = _option(_prices, "GPU=PRICE", "of one GPU for an hour; repeat it for each kind")
+    price_date: str | None = _option(str, "YYYY-MM-DD", "of the prices that have no date of their own")
+    prices: str | None = _option(str, "FILE", "a CSV of gpu, price an hour and date")
+    network_gbps: float = _option(positive(1e6), "25", "a node's network link in Gbit/s (default: 25)", 25.0)
+
+
+TRAITS = {option.name: option.metadata for option in fields(Options)}
+
+
+def add_flags(parser: argparse._ActionsContainer) -> None:
+    for name, traits in TRAITS.items():
+        action = "append" if name == "price" else "store"
+        parser.add_argument(flag(name), action=action, metavar=traits["metavar"], help=traits["help"])
+
+
+def given_flags(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in TRAITS if (value := getattr(args, name)) is not None}
+
+
+def parse_options(given: dict[str, Any]) -> Options:
+    values = {}
+    for name, value in given.items():
+        if name not in TRAITS:
+            raise FleetmarkError(f"{name} is not an option of sizing.{did_you_mean(name, TRAITS)}")
+        try:
+            if value is not None:
+                values[name] = TRAITS[name]["parse"](value)
+        except ValueError as error:
+            raise FleetmarkError(
+                f"{flag(name)} is {value!r}, but {error}{'' if '?' in str(error) else '.'}"
+            ) from None
+    if not values.keys() & {"peak_qps", "traffic"}:
+        raise FleetmarkError(
+            "sizing needs the traffic: give --peak-qps RATE, or a curve with --traffic FILE."
+        )
+    return Options(**values)

@@ -1,0 +1,129 @@
+"""The user's prices. Fleetmark ships none, because they change by the month and by the contract."""
+
+import re
+import time
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from pathlib import Path
+
+from fleetmark.analysis.sheet import Sheet, column_of, rows_of, words
+from fleetmark.sizing.dates import timestamp
+from fleetmark.sizing.options import Options
+from loadgen.errors import FleetmarkError
+from loadgen.textfile import Row, parse_number
+
+HOURS_A_MONTH = 730
+HOURS_IN = {"day": 24, "daily": 24, "month": HOURS_A_MONTH, "monthly": HOURS_A_MONTH, "mo": HOURS_A_MONTH}
+HOURS_IN |= {"year": 8760, "yearly": 8760, "annual": 8760}
+CURRENCIES = ("usd", "eur", "gbp", "jpy", "chf", "cad", "aud", "inr", "cny", "sek", "$", "€", "£", "¥", "₹")
+CURRENCY = re.compile("|".join(map(re.escape, CURRENCIES)), re.IGNORECASE)
+CODE_OF_SIGN = {"€": "EUR", "£": "GBP", "₹": "INR"}
+PRICE_WORDS = ("price", "cost", *CURRENCIES, "hourly", "hour", "hr", "rate", "monthly", "month")
+NAME_WORDS = ("gpu", "hardware", "accelerator", "card", "name", "type", "system", "model")
+VENDOR_WORDS = {"nvidia", "tesla", "geforce", "gpu"}
+
+
+@dataclass(frozen=True)
+class Price:
+    name: str | None  # None is the price of the only hardware
+    per_hour: float  # of one GPU, or of one replica on a CPU
+    currency: str | None
+    day: date | None
+
+
+def read_prices(options: Options) -> list[Price]:
+    try:
+        day = _day(options.price_date or "")
+    except ValueError as error:
+        raise FleetmarkError(f"--price-date: {error}.") from None
+    flagged = [_from_flag(text, day) for text in options.price or ()]
+    listed = _from_file(Path(options.prices), day) if options.prices else []
+    overruled = [_name_words(price.name) for price in flagged]
+    prices = flagged + [price for price in listed if _name_words(price.name) not in overruled]
+    currencies = {price.currency for price in prices if price.currency}
+    if len(currencies - ({"$"} if currencies & {"USD", "CAD", "AUD"} else set())) > 1:
+        raise FleetmarkError(
+            f"the prices are in {' and '.join(sorted(currencies))}. Give them in one currency."
+        )
+    return prices
+
+
+def price_of(hardware: str, prices: list[Price]) -> Price | None:
+    """By whole words, so L4 is not L40S. The fullest name wins, and then the latest date."""
+    matches = [price for price in prices if _name_words(price.name) <= _name_words(hardware)]
+
+    def rank(price: Price) -> tuple[int, date]:
+        return len(_name_words(price.name)), price.day or date.min
+
+    best = max(matches, key=rank, default=None)
+    if best and (rivals := [p for p in matches if rank(p) == rank(best) and p.per_hour != best.per_hour]):
+        raise FleetmarkError(
+            f"{hardware} has two prices: {best.name} at {best.per_hour:g} and {rivals[0].name} at "
+            f"{rivals[0].per_hour:g} an hour. Keep one."
+        )
+    return best
+
+
+def _name_words(name: str | None) -> set[str]:
+    found = set(words(name or ""))
+    return found - VENDOR_WORDS or found
+
+
+def _from_flag(text: str, day: date | None) -> Price:
+    name, _, amount = text.rpartition("=")
+    try:
+        return Price(name.strip() or None, _amount(amount), _currency(amount), day)
+    except ValueError as error:
+        raise FleetmarkError(f"--price is {text!r}, but must look like H100=2.50: {error}.") from None
+
+
+def _from_file(path: Path, day: date | None) -> list[Price]:
+    sheet = Sheet.below(path, rows_of(path), lambda cells: None not in _columns(cells)[:2])
+    if sheet is None or not sheet.rows:
+        raise FleetmarkError(
+            f"{path} needs a header such as `gpu,price_per_hour,date`, and a row for each GPU."
+        )
+    return [_from_row(sheet, row, day) for row in sheet.rows]
+
+
+def _columns(titles: list[str]) -> tuple[int | None, ...]:
+    day, currency = column_of(titles, "date", "dated", "as"), column_of(titles, "currency")
+    price = column_of(titles, *PRICE_WORDS, but=(day, currency))
+    count = column_of(titles, "gpus", "count", but=(price,))
+    return column_of(titles, *NAME_WORDS, but=(price, day, count)), price, day, currency, count
+
+
+def _from_row(sheet: Sheet, row: Row, day: date | None) -> Price:
+    columns = _columns(sheet.header.cells)
+    name, amount, dated, currency, count = (sheet.text(row, column) for column in columns)
+    title = sheet.text(sheet.header, columns[1])
+    with sheet.reading(row):
+        if not words(name):
+            raise ValueError("the GPU has no name")
+        hours = next((HOURS_IN[word] for word in words(title) if word in HOURS_IN), 1)
+        gpus = _amount(count) if count and "gpu" not in words(title) else 1  # a price of a whole instance
+        unit = _currency(currency) or currency.upper() or _currency(amount) or _currency(title)
+        return Price(name, _amount(amount) / hours / gpus, unit, _day(dated) or day)
+
+
+def _amount(text: str) -> float:
+    amount = parse_number(CURRENCY.sub("", text))
+    if not 0 < amount <= 1e12:
+        raise ValueError(f"{text!r} must be above 0 and at most 1e12")
+    return amount
+
+
+def _currency(text: str) -> str | None:
+    match = CURRENCY.search(text)
+    return CODE_OF_SIGN.get(match[0], match[0].upper()) if match else None
+
+
+def _day(text: str) -> date | None:
+    if not text:
+        return None
+    readings = {timestamp(text, day_first=day_first) for day_first in (True, False)}
+    days = {datetime.fromtimestamp(reading, UTC).date() for reading in readings if reading is not None}
+    if len(days) != 1:
+        problem = "could have the day or the month first" if days else "is not a date"
+        raise ValueError(f"{text!r} {problem}. Write it as {time.strftime('%Y-%m-%d')}")
+    return days.pop()
