@@ -1,5 +1,6 @@
 """Exports one variant of a suite network: build, convert, check, describe, and put in place."""
 
+import gc
 import sys
 import time
 from pathlib import Path
@@ -129,7 +130,9 @@ def _write_onnx(variant: Variant, source: Network, version_dir: Path) -> tuple[R
         model = onnx_trace.to_onnx(source.in_precision(variant.precision))
     onnx_format.save(model, version_dir)
     facts["weight_bytes"] = onnx_format.weight_bytes(model)
+    # A graph is full of cycles, and its weights would stay in memory beside those that the check loads.
     del model
+    gc.collect()
     return onnx_format.runner(version_dir), facts
 
 

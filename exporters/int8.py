@@ -54,7 +54,8 @@ def _peaks(
     peaks: dict[ir.Value, np.ndarray] = {}
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         graph.outputs[:] = values
-        onnx_format.save(model, Path(folder))
+        # With external data, ONNX Runtime maps the weights instead of holding two more copies.
+        ir.save(model, Path(folder, onnx_format.MODEL_FILE), external_data="model.data")
         graph.outputs[:] = outputs
         run = onnx_format.runner(Path(folder))
         for sample in samples:
@@ -101,7 +102,7 @@ def _smooth(
 def _rounded_weight(graph: ir.Graph, node: ir.Node, weight: np.ndarray, axis: int, bits: int) -> ir.Value:
     name, largest = f"{node.name}.weight", 2 ** (bits - 1) - 1
     others = tuple(other for other in range(weight.ndim) if other != axis)
-    scale, zero = _scale(graph, name, _input(node, 1), np.abs(weight).max(others) / largest)
+    scale, zero = _scale(graph, name, _input(node, 0), np.abs(weight).max(others) / largest)
     steps = np.rint(weight / np.expand_dims(_array(scale), others)).clip(-largest, largest)
     stored = _constant(graph, name, steps.astype(np.int8))
     return _append(graph, "DequantizeLinear", [stored, scale, zero], f"{name}.rounded", axis=axis)
