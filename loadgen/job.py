@@ -126,7 +126,7 @@ class WorkerLost(Exception):
 
 
 class Generator(Protocol):
-    """Whatever sends the load: Locust's workers, or one worker in this process."""
+    """Whatever sends the load: Locust's workers, in the product."""
 
     def prepare(self, job: Job, timeout_s: float) -> None:
         """Encode the job's requests. The timeout is for the idle answers that --check-outputs needs."""

@@ -61,7 +61,11 @@ def read_plan(path: Path) -> list[Json]:
             f"{path}: each step must be a table that starts with [[step]], in double brackets."
         )
     common = parse_values(plan, str(path))
-    steps = [_over(common, parse_values(table, f"{path}, step {n}")) for n, table in enumerate(tables, 1)]
+    steps = []
+    for number, table in enumerate(tables, 1):
+        own = parse_values(table, f"{path}, step {number}")
+        steps.append(_over(common, own))
+        _check_belonging(own, {steps[-1].get("scenario")}, f"{path}, step {number}")
     return [step | {name: str(path.parent / step[name]) for name in _PATHS if name in step} for step in steps]
 
 
@@ -80,13 +84,7 @@ def make_steps(plan: str | None, flags: Json, scenario: str | None = None) -> li
             chosen.append((values | {"scenario": named}, False))
         else:
             chosen += [(values | {"scenario": OFFLINE}, False), (values | {"scenario": SERVER}, True)]
-    for name in flags:
-        only = TRAITS[name].get("only")
-        if only and all(values["scenario"] != only for values, _ in chosen):
-            raise FleetmarkError(
-                f"{flag(name)} belongs to the {only} scenario, and this run has only "
-                f"{chosen[0][0]['scenario']}. Leave it out, or measure with --scenario {only}."
-            )
+    _check_belonging(flags, {values["scenario"] for values, _ in chosen})
     steps = [
         Step(options, _name(number, options), optional)
         for number, (values, optional) in enumerate(chosen)
@@ -108,6 +106,17 @@ def load_steps(text: str) -> list[Step]:
 def _over(base: Json, override: Json) -> Json:
     replaced = {name for group in _ALTERNATIVES if any(n in override for n in group) for name in group}
     return {name: value for name, value in base.items() if name not in replaced} | override
+
+
+def _check_belonging(values: Json, scenarios: set[str | None], source: str | None = None) -> None:
+    """Refuse an option that none of the scenarios would use."""
+    for name in values if None not in scenarios else ():
+        only = TRAITS[name].get("only")
+        if only and only not in scenarios:
+            raise FleetmarkError(
+                f"{f'{source}: {name}' if source else flag(name)} belongs to the {only} scenario, not to "
+                f"{' or '.join(sorted(map(str, scenarios)))}. Leave it out, or measure that scenario."
+            )
 
 
 def _checked(values: Json) -> Options:

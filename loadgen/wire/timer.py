@@ -42,7 +42,8 @@ class HubTimer:
 
     def arm(self, at_ns: int) -> None:
         self._watcher.close()
-        self._watcher = self._loop.timer(max(0, at_ns - monotonic_ns()) / 1e9)
+        # It repeats until it is armed anew, as an expired timerfd stays readable.
+        self._watcher = self._loop.timer(max(0, at_ns - monotonic_ns()) / 1e9, 1e-6)
         self._watcher.start(self._callback, update=True)
 
     def close(self) -> None:

@@ -1,0 +1,115 @@
+"""Ways to run a measurement in a test."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from http.client import HTTPConnection
+from pathlib import Path
+
+import psutil
+
+from loadgen.job import Outcome
+from loadgen.options import parse_values
+from loadgen.plan import make_steps
+from loadgen.records import Merger
+from loadgen.results import ResultsWriter, choose_folder
+from loadgen.run import check_steps, run_steps
+from loadgen.worker import Worker
+
+ROOT = Path(__file__).parents[2]
+LOCUST = str(Path(sys.executable).with_name("locust"))
+
+
+class OneWorker:
+    """The real worker without Locust around it, which would add seconds to each test."""
+
+    worker = None
+
+    def prepare(self, job, timeout_s):
+        self.release()
+        self.worker = Worker(job)
+        if job.tolerance is not None:
+            self.worker.learn_idle_answers(timeout_s)
+
+    def run(self, load, label=None):
+        merger = Merger()
+        self.worker.connect(load)
+        report = self.worker.run(
+            load, time.monotonic_ns() + 1_000_000, lambda block: merger.add(block.pack())
+        )
+        return Outcome(merger.finish(), [report])
+
+    def release(self):
+        if self.worker:
+            self.worker.close()
+        self.worker = None
+
+
+def measure_into(folder, plan=None, resume=False, **options):
+    checked = check_steps(make_steps(plan, parse_values({"warmup": 0.05} | options)))
+    writer = ResultsWriter(choose_folder(str(folder), resume))
+    try:
+        run_steps(checked, OneWorker(), writer)
+    finally:
+        writer.close()
+    return writer.summary["points"]
+
+
+@dataclass
+class Known:
+    process: subprocess.Popen
+    host: str
+    port: int
+
+    @property
+    def url(self):
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def seen(self):
+        connection = HTTPConnection(self.host, self.port)
+        connection.request("GET", "/seen")
+        return json.load(connection.getresponse())
+
+
+def fleetmark(*arguments, **settings):
+    command = [sys.executable, "-m", "fleetmark", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **settings)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return result
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def read_until(process, words):
+    """Read a process's progress up to the line with these words, and return what was read."""
+    lines = []
+    for line in process.stderr:
+        lines.append(line)
+        if words in line:
+            return "".join(lines)
+    raise AssertionError(f"it ended without saying {words!r}:\n{''.join(lines)}")

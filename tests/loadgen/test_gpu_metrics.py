@@ -1,0 +1,59 @@
+"""GPU figures from Triton's metrics, with readings of known value."""
+
+from types import SimpleNamespace
+
+import gevent
+import numpy as np
+import pytest
+
+from loadgen import point, telemetry
+from loadgen.options import Options
+from loadgen.records import Records
+
+MODEL = SimpleNamespace(name="m", device="gpu", gpus=2)
+
+
+def metrics(gpus, queries):
+    lines = [
+        "# TYPE nv_inference_request_success counter",
+        f'nv_inference_request_success{{model="m",version="1"}} {queries}',
+        'nv_inference_request_success{model="other",version="1"} 7',
+        f'nv_inference_count{{model="m",version="1"}} {queries * 4}',
+        f'nv_inference_exec_count{{model="m",version="1"}} {queries // 2}',
+        f'nv_inference_queue_duration_us{{model="m",version="1"}} {queries * 1500}',
+    ]
+    for gpu, load in gpus.items():
+        gauges = {
+            "utilization": load,
+            "power_usage": 500 * load,
+            "memory_used_bytes": 8e9 * load,
+            "memory_total_bytes": 8e10,
+        }
+        lines += [f'nv_gpu_{name}{{gpu_uuid="{gpu}"}} {value}' for name, value in gauges.items()]
+    return "\n".join(lines) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("second", "gpus", "power_w"), [({"c": 0.5, "d": 1}, 4, 1500), ({"a": 0.5, "b": 1}, 2, 750)]
+)
+def test_two_replicas_count_each_gpu_once(monkeypatch, second, gpus, power_w):
+    served, replicas = [100], {"first": {"a": 0.5, "b": 1}, "second": second}
+    monkeypatch.setattr(telemetry, "POLL_S", 0.001)
+    monkeypatch.setattr(telemetry, "fetch_metrics", lambda name, _: metrics(replicas[name], served[0]))
+    observer = telemetry.Observer([], list(replicas), None, [MODEL])
+    with observer.watching():
+        gevent.sleep(0.05)
+    served[0] += 50
+    zeros = np.zeros(100, int)
+    seen = observer.result(Records(zeros, zeros, zeros + 2 * 10**9, zeros, zeros, zeros), batch_size=4)
+    expected = {"queue_ms": 1.5, "executed_batch_size": 8, "gpu_utilization": 0.75, "gpu_memory_bytes": 8e9}
+    assert (
+        expected | {"power_w": power_w, "energy_j_per_sample": power_w / 200}
+    ).items() <= seen.figures.items()
+    subject = SimpleNamespace(options=Options(), models=[MODEL])
+    assert point.hardware(subject, seen) == {"gpus": gpus, "replicas": 2, "device": "gpu"}
+
+
+def test_with_an_unknown_number_of_replicas_the_gpus_are_unknown_too():
+    subject = SimpleNamespace(options=Options(), models=[MODEL])
+    assert point.hardware(subject, telemetry.Telemetry()) == {"gpus": None, "replicas": None}

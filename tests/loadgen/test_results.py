@@ -1,0 +1,72 @@
+import json
+
+import numpy as np
+import pytest
+
+from loadgen.errors import FleetmarkError
+from loadgen.results import ResultsWriter, choose_folder, load_records, read_summary
+from loadgen.table import format_summary
+from tests.loadgen.support import measure_into
+
+BRIEFLY = {"model": "a", "scenario": "offline", "concurrency": 2, "duration": 0.1}
+
+
+def test_every_figure_derives_from_the_saved_records(known, tmp_path):
+    (point,) = measure_into(tmp_path, url=known(service_ms=1).url, batch_sizes=3, **BRIEFLY)
+    due, done, status = (
+        np.load(tmp_path / point["records"] / f"{name}.npy") for name in ("due", "done", "status")
+    )
+    assert read_summary(tmp_path)["points"] == [point]
+    assert (point["queries"], point["errors"]) == (len(due), np.count_nonzero(status))
+    assert point["latency_ms"]["p90"] == np.sort(done - due)[len(due) * 9 // 10] / 1e6
+    assert point["samples_per_s"] == pytest.approx(3 * len(due) / (done.max() / 1e9))
+
+
+def test_an_earlier_run_is_never_overwritten_and_resume_adds_only_what_is_missing(known, tmp_path):
+    first = measure_into(tmp_path, url=known().url, batch_sizes=1, **BRIEFLY)
+    with pytest.raises(FleetmarkError, match="already holds a run"):
+        measure_into(tmp_path, url=known().url, batch_sizes=2, **BRIEFLY)
+    points = measure_into(tmp_path, resume=True, url=known().url, batch_sizes="1,2", **BRIEFLY)
+    assert [points[0], points[1]["batch_size"], len(points)] == [first[0], 2, 2]
+
+
+def test_two_runs_at_once_get_their_own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, second = choose_folder(None), choose_folder(None)
+    assert first != second
+    writer = ResultsWriter(first)
+    with pytest.raises(FleetmarkError, match="another run is writing"):
+        ResultsWriter(first)
+    writer.close()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [('{"format_version": 2}', "Upgrade"), ("[]", "not a Fleetmark summary"), ("{\n,", "line 2")],
+)
+def test_a_summary_that_cannot_be_read_says_why(tmp_path, content, words):
+    (tmp_path / "summary.json").write_text(content)
+    with pytest.raises(FleetmarkError, match=words):
+        read_summary(tmp_path)
+
+
+def test_records_never_come_from_outside_the_folder(tmp_path):
+    with pytest.raises(FleetmarkError, match="outside its folder"):
+        load_records(tmp_path, {"records": "../other"})
+
+
+def test_the_table():
+    point = json.loads("""{
+        "model": "net\\u001b[2J", "scenario": "server", "batch_size": 1, "offered_qps": 2000.0, "qps": 1998.2,
+        "samples_per_s": 1998.2, "errors": 0, "bound_ms": 15, "percentile": 99, "duration_s": 10.2,
+        "latency_ms": {"p50": 6.1, "p90": 11.0, "p95": 12.2, "p99": 18.4, "p99.9": 170.4},
+        "runtime": "onnx", "precision": "fp16", "device": "gpu", "gpus": 2, "transport": "http",
+        "verdict": "invalid", "reasons": ["p99 is over the bound."]}""")
+    assert format_summary({"system": {"gpu_name": "L4"}, "points": [point]}).splitlines() == [
+        "net?[2J · onnx fp16 · 2 x L4 · http",
+        "scenario  batch  offered/s  queries/s  samples/s  p50 ms  p90 ms  p95 ms  p99 ms  p99.9 ms  verdict",
+        "server        1      2,000      1,998      1,998    6.10    11.0    12.2    18.4       170  invalid",
+        "server, batch 1: p99 is over the bound.",
+        "",
+        "This was a short run: points lasted 10 s, and MLPerf's rules ask for 600 s.",
+    ]

@@ -1,0 +1,71 @@
+"""`fleetmark run` with the embedded Triton."""
+
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from loadgen.results import read_summary
+from tests.loadgen.support import fleetmark, free_port, is_alive, read_until, wait_until
+
+PLAN = """
+model = "sleeper"
+batch_sizes = [1]
+warmup = 0.1
+[[step]]
+concurrency = 16
+duration = 0.5
+[[step]]
+offline_share = 0.3
+latency_ms = 5000
+percentile = 50
+duration = 3
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_plan_leaves_no_process_and_resumes(foreign_repo, spawn, tmp_path, number):
+    (tmp_path / "plan.toml").write_text(PLAN)
+    arguments = ["run", tmp_path / "plan.toml", "--repo", foreign_repo, "--out", tmp_path / "run"]
+    run = spawn(sys.executable, "-m", "fleetmark", *arguments)
+    read_until(run, "offering")
+    family = psutil.Process(run.pid).children(recursive=True)
+    assert any("tritonserver" in member.name() for member in family)
+    run.send_signal(number)
+    assert "Traceback" not in run.communicate()[1]
+    assert run.returncode == (130 if number == signal.SIGINT else -number)
+    wait_until(lambda: not any(map(is_alive, family)), 30)
+    (first,) = read_summary(tmp_path / "run")["points"]
+
+    done = fleetmark(*arguments, "--resume")
+    assert done.returncode == 0, done.stdout + done.stderr
+    offline, server = read_summary(tmp_path / "run")["points"]
+    assert offline == first
+    assert server["offered_qps"] == pytest.approx(0.3 * offline["qps"], rel=0.01)
+    assert "This was a short run" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--model", "resnet5"], "Did you mean resnet50?"),
+        (["--model", "../elsewhere"], "cannot name a model"),
+        (["--qbs", "5"], "Did you mean --qps?"),
+        (["quik"], "Did you mean quick?"),
+        (["--url", f"127.0.0.1:{free_port()}"], "no inference server answers"),
+    ],
+)
+def test_nothing_could_be_done(tmp_path, arguments, words):
+    done = fleetmark("run", *arguments, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in done.stderr
+    assert not list(tmp_path.glob("results/*"))
+
+
+def test_measuring_needs_neither_polars_nor_torch_and_only_locustfiles_import_locust():
+    code = "import sys, fleetmark.measure, loadgen.run, loadgen.worker, loadgen.table; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "loadgen.wire.http2" in imported
+    assert not imported & {"polars", "torch", "locust"}

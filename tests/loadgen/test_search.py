@@ -1,0 +1,53 @@
+import pytest
+
+from loadgen.search import Capacity, Saturation, find_capacity, find_saturation
+
+
+@pytest.mark.parametrize("start_qps", [0.5, 700, 1234, 5_000_000])
+def test_the_search_converges_from_any_start_and_confirms(start_qps):
+    runs = []
+
+    def passes(qps, confirming):
+        runs.append((qps, confirming))
+        return qps <= 1234
+
+    capacity = find_capacity(passes, start_qps, 0.1, 1e7)
+    assert 1234 / 1.05 <= capacity.passing_qps <= 1234 < capacity.failing_qps <= capacity.passing_qps * 1.05
+    assert runs[-1] == (capacity.passing_qps, True)
+    assert len(runs) <= 20
+
+
+def test_a_failed_confirmation_drops_five_percent():
+    capacity = find_capacity(lambda qps, confirming: qps <= (920 if confirming else 1000), 1000, 1, 1e7)
+    assert capacity == Capacity(902.5, 950)
+
+
+def test_it_gives_up_after_three_drops():
+    confirmed = []
+    capacity = find_capacity(
+        lambda qps, confirming: confirmed.append(qps) if confirming else qps <= 1000, 1000, 1, 1e7
+    )
+    assert capacity.passing_qps is None
+    assert confirmed == [1000, 950, 902.5, 857.4]
+
+
+def test_no_rate_passes():
+    assert find_capacity(lambda qps, confirming: False, 1000, 10, 1e7) == Capacity(None, 10)
+
+
+def test_the_highest_rate_allowed_leaves_no_failing_rate():
+    assert find_capacity(lambda qps, confirming: True, 100, 10, 500) == Capacity(500, None)
+
+
+def test_offline_takes_the_smallest_concurrency_on_the_plateau():
+    rates = {1: 100, 2: 200, 4: 202, 8: 400, 16: 790, 32: 800, 64: 805}  # one flat doubling does not end it
+    assert find_saturation(rates.__getitem__, 8192) == Saturation(16, 805)
+
+
+def test_failures_short_of_the_plateau_are_measured_and_not_taken_for_it():
+    assert find_saturation({1: 100, 2: 200}.get, 8192).concurrency == 4
+    assert find_saturation({1: 100, 2: 200, 4: 201}.get, 8192).concurrency == 2
+
+
+def test_a_rate_still_rising_at_the_limit_is_marked():
+    assert find_saturation(lambda concurrency: 10.0 * concurrency, 6) == Saturation(6, 60, capped=True)

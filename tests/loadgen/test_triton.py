@@ -1,0 +1,153 @@
+"""Models that Fleetmark did not export, on real Triton, over both protocols."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tritonclient.http import InferenceServerClient
+
+from loadgen.address import parse_url
+from loadgen.control import Control, Refused
+from loadgen.errors import FleetmarkError
+from tests.loadgen.triton_models import SLEEP_S
+
+BRIEFLY = {"scenario": "offline", "concurrency": 4, "duration": 0.3}
+
+
+@pytest.fixture(params=["http", "grpc"])
+def url(request, triton):
+    return getattr(triton, f"{request.param}_url")
+
+
+def succeeded(point):
+    assert point["queries"] > 0
+    assert (point["errors"], point["outputs_differing"] or 0) == (0, 0), point["reasons"]
+    return point
+
+
+@pytest.mark.parametrize("shared", [{}, {"shared_memory": "system"}])
+@pytest.mark.parametrize("model", ["every_type", "text"])
+def test_every_datatype_goes_there_and_back(url, measure, model, shared):
+    point = measure(
+        url, model=model, batch_sizes=2, check_outputs=True, max_in_flight=32, **BRIEFLY, **shared
+    )
+    assert succeeded(point)["outputs_checked"] > 0
+    assert ("held only 0 and 1" in str(point["notes"])) == (model == "every_type")
+
+
+def test_messages_over_4_mib_go_both_ways(url, measure):
+    point = measure(url, model="dynamic", shape="ids:2; image:3,1400,1400", check_outputs=True, **BRIEFLY)
+    assert min(succeeded(point)["request_bytes"], point["response_bytes"]) > 5 * 2**20
+    assert point["outputs_checked"] > 0
+
+
+def test_the_servers_statistics_belong_to_the_measured_queries(url, measure):
+    point = succeeded(measure(url, model="sleeper", scenario="offline", concurrency=16, duration=1))
+    server = point["server"]
+    assert 4 < server["executed_batch_size"] <= 8
+    assert SLEEP_S * 1e3 <= server["compute_infer_ms"] < point["latency_ms"]["mean"]
+    assert 0 < server["queue_ms"] < point["latency_ms"]["mean"]
+    assert (point["device"], point["gpus"], point["replicas"], server["power_w"]) == ("cpu", None, 1, None)
+    assert point["transport"] == url[:4]
+
+
+def test_one_message_lists_every_missing_dimension(url, measure):
+    with pytest.raises(FleetmarkError, match="--shape ids:N --shape image:3,N,N"):
+        measure(url, model="dynamic", **BRIEFLY)
+
+
+def test_an_unbatched_model_with_versions_and_an_optional_input(url, triton, measure):
+    def answered(version):
+        return Control(parse_url(triton.http_url)).statistics("unbatched", version)[0]["inference_count"]
+
+    point = succeeded(measure(url, model="unbatched", **BRIEFLY))
+    assert (point["model_version"], point["shapes"]) == ("2", {"x": [2, 4]})
+    before = answered("1")
+    point = succeeded(measure(url, model="unbatched", model_version=1, shape="extra:2", **BRIEFLY))
+    assert (point["model_version"], point["shapes"]) == ("1", {"x": [2, 4], "extra": [2]})
+    assert answered("1") - before >= point["queries"]
+    with pytest.raises(FleetmarkError, match="does not batch"):
+        measure(url, model="unbatched", batch_sizes=2, **BRIEFLY)
+
+
+def test_an_ensemble(url, measure):
+    assert succeeded(measure(url, model="pipeline", **BRIEFLY))["latency_ms"]["p50"] >= SLEEP_S * 1e3
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"model": "stateful"}, "is a sequence model"),
+        ({"model": "stateful_pipeline"}, "runs stateful, which is a sequence model"),
+        ({"model": "streaming"}, "is decoupled"),
+        ({"model": "sleper"}, "Did you mean sleeper"),
+        ({"model": "sleeper", "batch_sizes": 9}, "sleeper takes at most 8"),
+        ({"model": "sleeper", "shape": "x:5"}, r"takes \[4\]"),
+        ({"model": "sleeper", "shape": "xx:4"}, "Did you mean x"),
+        ({"model": "sleeper", "scenario": "server"}, "states no latency bound"),
+        ({"model": "every_type", "input_range": "uint8:0,256"}, "UINT8 holds whole numbers from 0 to 255"),
+        ({"model": "dynamic", "shape": "ids:1; image:3,40000,40000"}, "the protocol allows 2"),
+    ],
+)
+def test_what_cannot_be_measured_is_refused_before_any_load(url, measure, options, words):
+    with pytest.raises(FleetmarkError, match=words):
+        measure(url, **{"scenario": "offline"} | options)
+    assert not measure.folder.exists()
+
+
+def test_the_wrong_port_names_the_other_protocol(triton, measure):
+    with pytest.raises(FleetmarkError, match="grpc://HOST:8001"):
+        measure(triton.grpc_url.replace("grpc", "http"), **BRIEFLY)
+    with pytest.raises(FleetmarkError, match="http://HOST:8000"):
+        measure(triton.http_url.replace("http", "grpc"), **BRIEFLY)
+
+
+def test_real_samples_of_mixed_lengths(url, measure, tmp_path):
+    image = {"content": [7] * 12, "shape": [3, 2, 2]}
+    data = [{"ids": list(range(length)), "image": image} for length in (3, 3, 5, 90)]
+    (tmp_path / "data.json").write_text(json.dumps({"data": data}))
+    options = {
+        "input_data": str(tmp_path / "data.json"),
+        "batch_sizes": 2,
+        "check_outputs": True,
+        "max_in_flight": 8,
+    }
+    for shared in ({}, {"shared_memory": "system"}):
+        point = succeeded(measure(url, model="dynamic", **options, **shared, **BRIEFLY))
+        assert point["shapes"] == {"ids": [-1], "image": [3, 2, 2]}
+
+
+@pytest.mark.parametrize("shared", [{}, {"shared_memory": "system", "max_in_flight": 16}])
+def test_answers_mixed_up_in_a_batch_are_found(url, measure, shared):
+    point = measure(url, model="swapper", check_outputs=True, **BRIEFLY | {"concurrency": 8}, **shared)
+    assert (point["verdict"], point["errors"]) == ("invalid", 0)
+    assert "output out_x is off by up to" in point["reasons"][0]
+
+
+def test_shared_memory_leaves_nothing_and_touches_no_other_region(triton, measure):
+    from tritonclient.utils import shared_memory
+
+    client = InferenceServerClient(triton.http_url.removeprefix("http://"))
+    theirs = shared_memory.create_shared_memory_region("theirs", f"/theirs-{triton.pid}", 64)
+    try:
+        shared_memory.set_shared_memory_region(theirs, [np.arange(64, dtype=np.uint8)])
+        client.register_system_shared_memory("theirs", f"/theirs-{triton.pid}", 64)
+        before = set(Path("/dev/shm").glob("fleetmark-[0-9]*"))
+        succeeded(
+            measure(triton.http_url, model="sleeper", shared_memory="system", max_in_flight=16, **BRIEFLY)
+        )
+        assert [region["name"] for region in client.get_system_shared_memory_status()] == ["theirs"]
+        assert set(Path("/dev/shm").glob("fleetmark-[0-9]*")) <= before
+    finally:
+        client.unregister_system_shared_memory("theirs")
+        shared_memory.destroy_shared_memory_region(theirs)
+
+
+def test_a_server_that_refuses_shared_memory_gets_its_flag_named(triton, measure, monkeypatch):
+    def refuse(*arguments):  # the embedded Triton is older than the flag
+        raise Refused("HTTP 501 (client shared memory is disabled).", 501)
+
+    monkeypatch.setattr(Control, "register_system_memory", refuse)
+    with pytest.raises(FleetmarkError, match="--allow-client-shm"):
+        measure(triton.http_url, model="sleeper", shared_memory="system", **BRIEFLY)

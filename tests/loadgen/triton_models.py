@@ -1,0 +1,77 @@
+"""Models that Fleetmark did not export, for real Triton."""
+
+ECHO = """
+import time
+import numpy as np
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        time.sleep({sleep_s})
+        return [pb.InferenceResponse([self.echo(t) for t in r.inputs() if t.name() != "extra"]) for r in requests]
+
+    def echo(self, tensor):
+        name = "out_" + tensor.name()
+        if tensor.name() == "string":
+            return pb.Tensor(name, tensor.as_numpy())
+        if tensor.name() == "bf16":  # NumPy has no such type
+            return pb.Tensor.from_dlpack(name, tensor)
+        return pb.Tensor.from_dlpack(name, np.from_dlpack(tensor).copy())
+"""
+# Mixes up the answers of a batch, as a faulty batcher would. Alone, a query gets the right one.
+SWAPPER = """
+import time
+import numpy as np
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        time.sleep(0.005)
+        arrays = [np.from_dlpack(r.inputs()[0]).copy() for r in reversed(requests)]
+        return [pb.InferenceResponse([pb.Tensor.from_dlpack("out_x", array)]) for array in arrays]
+"""
+DATATYPES = "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 BF16 FP32 FP64".split()  # noqa: SIM905
+SLEEP_S = 0.02
+
+
+def tensors(**specs):
+    return "".join(
+        f'input {{ name: "{name}" data_type: TYPE_{kind} dims: {dims} }}\n'
+        f'output {{ name: "out_{name}" data_type: TYPE_{kind} dims: {dims} }}\n'
+        for name, (kind, dims) in specs.items()
+    )
+
+
+def ensemble(step):
+    return f"""platform: "ensemble" max_batch_size: 8 {tensors(x=("FP32", [4]))}
+    ensemble_scheduling {{ step {{ model_name: "{step}" model_version: -1
+      input_map {{ key: "x" value: "x" }} output_map {{ key: "out_x" value: "out_x" }} }} }}"""
+
+
+def write_models(repo):
+    small, batched = tensors(x=("FP32", [4])), "max_batch_size: 8 dynamic_batching {}\n"
+    optional = 'input { name: "extra" data_type: TYPE_INT32 dims: 2 optional: true }'
+    models = {
+        "sleeper": batched + small,
+        "swapper": batched + small,
+        "every_type": batched + tensors(**{kind.lower(): (kind, [3]) for kind in DATATYPES}),
+        "text": batched + tensors(string=("STRING", [3])),
+        "dynamic": batched + tensors(ids=("INT64", [-1]), image=("UINT8", [3, -1, -1])),
+        "unbatched": "max_batch_size: 0 version_policy { all {} }" + tensors(x=("FP32", [2, 4])) + optional,
+        "stateful": "max_batch_size: 8 sequence_batching {}" + small,
+        "streaming": "max_batch_size: 8 model_transaction_policy { decoupled: true }" + small,
+        "pipeline": ensemble("sleeper"),
+        "stateful_pipeline": ensemble("stateful"),
+    }
+    for name, config in models.items():
+        for version in ("1", "2") if name == "unbatched" else ("1",):
+            (repo / name / version).mkdir(parents=True)
+            if "ensemble" not in config:
+                code = (
+                    SWAPPER if name == "swapper" else ECHO.format(sleep_s=SLEEP_S if name == "sleeper" else 0)
+                )
+                (repo / name / version / "model.py").write_text(code)
+        (repo / name / "config.pbtxt").write_text(
+            config if "ensemble" in config else f'backend: "python"\n{config}'
+        )
+    return repo
