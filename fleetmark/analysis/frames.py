@@ -67,3 +67,13 @@ def _cells(entry: Json, shape: Json, naming: str = "{}") -> Iterator[Cell]:
 def _encodable(text: str) -> str:
     """JSON and file names can hold half of a surrogate pair, which UTF-8 cannot."""
     return text.encode(errors="replace").decode()
+
+
+def nested(entries: list[Json], shape: Json) -> pl.DataFrame:
+    """A table of flat entries, in which lists stay lists."""
+    columns = {
+        key: pl.List(pl.String) if isinstance(kind, list) else DTYPES[kind] for key, kind in shape.items()
+    }
+    return pl.DataFrame(
+        {key: [entry[key] for entry in entries] for key in shape}, schema=columns, strict=False
+    )

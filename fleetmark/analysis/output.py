@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fleetmark.analysis.runs import Run
 from loadgen.errors import FleetmarkError
+from loadgen.results import SUMMARY
 from loadgen.textfile import printable
 
 if TYPE_CHECKING:
@@ -30,6 +32,15 @@ def encode(table: "pl.DataFrame", format_name: str) -> bytes:
     # CSV is read in terminals, which obey control characters, and in spreadsheets, which run formulas.
     text = pl.col(pl.String).str.replace_all(r"\p{Cc}", " ").str.replace(r"^(\s*[=+@-])", "'${1}")
     return table.with_columns(text).write_csv().encode()
+
+
+def refuse_overwriting(out: Path, runs: list[Run]) -> None:
+    if (
+        out.name == SUMMARY
+        or out.suffix == ".npy"
+        or any(out.resolve() == run.file.resolve() for run in runs)
+    ):
+        raise FleetmarkError(f"--out {out} would overwrite results. Choose another name.")
 
 
 def write(content: bytes, out: Path | None) -> None:

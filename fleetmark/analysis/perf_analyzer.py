@@ -28,7 +28,10 @@ SERVER_TIMES = {
 
 def read_points(path: Path, batch_size: int | None) -> list[Json] | None:
     """A point for each row, in order of load, or None when the file is something else."""
-    sheet = Sheet.below(path, rows_of(path), _is_header)
+    rows = rows_of(path)
+    # The semicolons inside --collect-metrics' cells can pass for the delimiter.
+    rejoined = (Row(row.line, ";".join(row.cells).split(",")) for row in rows)
+    sheet = Sheet.below(path, rows, _is_header) or Sheet.below(path, list(rejoined), _is_header)
     if sheet is None:
         return None
     if not sheet.rows:

@@ -4,6 +4,7 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
+from fleetmark.analysis.arguments import add_results_argument
 from loadgen import parsing
 from loadgen.errors import EXIT_INVALID, EXIT_VALID, FleetmarkError
 from loadgen.textfile import printable
@@ -13,12 +14,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "results",
-        nargs="+",
-        metavar="RESULTS",
-        help="results folders, or another tool's file as FILE[,gpu=NAME,gpus=N,model=NAME,batch=N,precision=P]",
-    )
+    add_results_argument(parser)
     parser.add_argument("--baseline", metavar="NAME", help="one of RESULTS, or a GPU (default: the first)")
     parser.add_argument(
         "--fail-on-regression",

@@ -1,50 +1,82 @@
-"""`fleetmark report`: saved results as a table, JSON, CSV or Parquet."""
+"""`fleetmark report`: saved results as a table, JSON, CSV, Parquet or one HTML file."""
 
 import argparse
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fleetmark.analysis.arguments import add_results_argument
+from fleetmark.sizing.options import Options, add_flags, given_flags, parse_options
 from loadgen.errors import FleetmarkError
+from loadgen.options import flag
+from loadgen.textfile import printable
 
 if TYPE_CHECKING:
     from fleetmark.analysis.runs import Run
 
-FORMATS = ("table", "json", "csv", "parquet")
-NOT_FOR_TERMINALS = ("parquet",)
+FORMATS = ("table", "json", "csv", "parquet", "html")
+NOT_FOR_TERMINALS = ("parquet", "html")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("results", nargs="+", metavar="RESULTS", help="results folders")
+    add_results_argument(parser)
     parser.add_argument(
         "--format", type=str.lower, choices=FORMATS, help="default: the ending of --out, else table"
     )
     parser.add_argument("-o", "--out", type=Path, metavar="FILE", help="default: standard output")
+    add_flags(parser.add_argument_group("to open the HTML report with a fleet, as `fleetmark size` finds it"))
 
 
 def main(args: argparse.Namespace) -> int:
     from fleetmark.analysis import output
     from fleetmark.analysis.runs import load_runs
-    from loadgen.results import SUMMARY
 
-    runs, out = load_runs(args.results), args.out
+    out, sizing_flags = args.out, given_flags(args)
     ending = out.suffix.lower().lstrip(".") if out else None
     format_name = args.format or (ending if ending in FORMATS else "table")
+    if sizing_flags and format_name != "html":
+        raise FleetmarkError(
+            f"{flag(next(iter(sizing_flags)))} needs --format html. Or use `fleetmark size`."
+        )
+    options = parse_options(sizing_flags) if sizing_flags else None
+    runs = load_runs(args.results, options.model if options else None)
     if out is None and format_name in NOT_FOR_TERMINALS and sys.stdout.isatty():
-        out = (runs[0].folder if len(runs) == 1 else Path()) / f"report.{format_name}"
+        out = runs[0].folder if len(runs) == 1 else Path()
     if out and out.is_dir():
         out /= f"report.{'txt' if format_name == 'table' else format_name}"
-    if out and (out.name == SUMMARY or any(out.resolve() == Path(r).resolve() for r in args.results)):
-        raise FleetmarkError(f"--out {out} would overwrite results. Choose another name.")
-    output.write(_render(runs, format_name), out)
+    if out:
+        output.refuse_overwriting(out, runs)
+    output.write(_render(runs, format_name, options), out)
     if out:
         print(f"The report is in {out}", file=sys.stderr)
     return 0
 
 
-def _render(runs: list["Run"], format_name: str) -> bytes:
+def write_after_run(folder: Path) -> None:
+    """Add report.html to a results folder. The run is saved already, so nothing here may fail it."""
+    try:
+        from fleetmark.analysis import output
+        from fleetmark.analysis.runs import load_runs
+
+        output.write(_render(load_runs([folder]), "html", None), folder / "report.html")
+        print(f"The report is in {folder / 'report.html'}", file=sys.stderr)
+    except ModuleNotFoundError as error:
+        print(
+            f"No report.html without {error.name}. `fleetmark report` can write it elsewhere.",
+            file=sys.stderr,
+        )
+    except Exception as error:
+        print(f"fleetmark: the results are saved, but report.html was not written: {error}", file=sys.stderr)
+
+
+def _render(runs: list["Run"], format_name: str, options: Options | None) -> bytes:
     if format_name == "table":
         return ("\n\n".join(_as_text(run, titled=len(runs) > 1) for run in runs) + "\n").encode()
+    if format_name == "html":
+        from fleetmark.html.page import render
+        from fleetmark.sizing.answer import size
+
+        return render(runs, size(runs, options) if options else None)
     from fleetmark.analysis.frames import points_frame
     from fleetmark.analysis.output import encode
 
@@ -53,7 +85,6 @@ def _render(runs: list["Run"], format_name: str) -> bytes:
 
 def _as_text(run: "Run", titled: bool) -> str:
     from loadgen.table import format_summary
-    from loadgen.textfile import printable
 
     blocks = [format_summary(run.summary)]
     body = "\n\n".join(filter(None, blocks)) or "This run has no points."

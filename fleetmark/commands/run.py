@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    from fleetmark.commands.report import write_after_run
     from fleetmark.measure import measure
     from loadgen import results
     from loadgen.plan import make_steps
@@ -37,4 +38,5 @@ def main(args: argparse.Namespace) -> int:
             print(file=sys.stderr)
             print(format_summary(results.read_summary(folder)), flush=True)
             print(f"Results are in {folder}", file=sys.stderr)
+            write_after_run(folder)
         results.remove_if_empty(folder)

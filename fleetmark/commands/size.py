@@ -3,16 +3,12 @@
 import argparse
 import sys
 
+from fleetmark.analysis.arguments import add_results_argument
 from fleetmark.sizing.options import add_flags, given_flags, parse_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "results",
-        nargs="+",
-        metavar="RESULTS",
-        help="results folders, or another tool's file as FILE[,gpu=NAME,gpus=N,model=NAME,batch=N,precision=P]",
-    )
+    add_results_argument(parser)
     add_flags(parser)
     parser.add_argument("--format", type=str.lower, choices=("table", "json"), default="table")
 

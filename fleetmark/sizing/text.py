@@ -47,8 +47,8 @@ def overview(answers: list[Json]) -> Table:
             "bound": a["bound"] or "-",
             "queries/s each": number(a["capacity_qps"]),
             "fleet": counted(a["count"], a["unit"]),
-            "a month": _money(a["monthly_cost"], a),
-            "a million samples": _money(a["cost_per_million_samples"], a),
+            "a month": money(a["monthly_cost"], a),
+            "a million samples": money(a["cost_per_million_samples"], a),
             "kW": number(a["power_kw"]),
             "status": "provisional" if a["provisional"] else "-",
         }
@@ -107,8 +107,8 @@ def remarks(a: Json) -> list[str]:
         )
     if a["monthly_cost"]:
         lines.append(
-            f"Cost: {_money(a['monthly_cost'], a)} a month, and {_money(a['cost_per_million_samples'], a)} a million "
-            f"samples at an average of {number(a['average_qps'])} queries/s, from {_money(a['price_per_hour'], a)} "
+            f"Cost: {money(a['monthly_cost'], a)} a month, and {money(a['cost_per_million_samples'], a)} a million "
+            f"samples at an average of {number(a['average_qps'])} queries/s, from {money(a['price_per_hour'], a)} "
             f"a {unit}-hour ({a['price_date'] or 'undated'})."
         )
     if a["power_kw"]:
@@ -162,11 +162,11 @@ def curve_table(a: Json) -> Table:
         f"{counted(max(replicas), 'replica')}" + (f", and keep {a['spares']} spare." if a["spares"] else "."),
     ]
     if a["autoscaled_monthly_cost"]:
-        notes.append(f"Autoscaled, it costs {_money(a['autoscaled_monthly_cost'], a)} a month.")
+        notes.append(f"Autoscaled, it costs {money(a['autoscaled_monthly_cost'], a)} a month.")
     return Table(f"{a['model']} on {a['hardware']} over the traffic curve", rows, ("from",), notes)
 
 
-def _money(amount: float | None, answer: Json) -> str:
+def money(amount: float | None, answer: Json) -> str:
     if amount is None:
         return "-"
     figure = f"{amount:,.2f}" if 1 <= amount < 100 else number(amount)

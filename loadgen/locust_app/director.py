@@ -2,6 +2,10 @@
 
 import logging
 import os
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import gevent
@@ -74,8 +78,17 @@ class Director:
             return
         print(f"\n{format_summary(summary)}", flush=True)
         progress(f"Results are in {folder}")
+        _write_report(folder)
         if not self.status.startswith("fleetmark:"):
             self.status = f"Results are in {folder}"
+
+
+def _write_report(folder: Path) -> None:
+    """In a process of its own, which says how it went. The run is saved whatever happens there."""
+    if find_spec("plotly") and find_spec("fleetmark"):
+        command = [sys.executable, "-P", "-m", "fleetmark", "report", f"--out={folder / 'report.html'}"]
+        with suppress(OSError):
+            subprocess.run([*command, str(folder.absolute())], stdin=subprocess.DEVNULL, check=False)
 
 
 class UntilMeasured(LoadTestShape):

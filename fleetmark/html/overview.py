@@ -1,0 +1,146 @@
+"""The top of the report: the fleet when a peak was given, and what each model can carry."""
+
+from itertools import accumulate
+
+from fleetmark.analysis.output import Table
+from fleetmark.analysis.scores import Score, scores
+from fleetmark.analysis.series import Measurement, grouped
+from fleetmark.html.parts import GREY, Card, Chart, Section, axis, line
+from fleetmark.sizing import text
+from fleetmark.sizing.answer import Sizing
+from loadgen.options import OFFLINE, SERVER
+from loadgen.results import Json
+from loadgen.table import number
+from loadgen.verdict import VALID
+
+MOST_CARDS = 3
+
+
+def fleet_section(sizing: Sizing) -> Section:
+    answers = sizing.answers
+    section = Section(
+        "The fleet", f"for a peak of {number(answers[0]['demand_qps'])} queries/s", notes=sizing.refusals
+    )
+    if len(answers) <= MOST_CARDS:
+        section.cards = [_fleet_card(answer) for answer in answers]
+    if len(answers) > 1:
+        section.blocks.append(text.overview(answers))
+    for answer in answers:
+        rows = [dict(zip(("step", "working", "result"), step, strict=True)) for step in text.steps(answer)]
+        notes = text.remarks(answer) + (text.curve_table(answer).notes if answer["curve"] else [])
+        section.blocks.append(Table(text.headline(answer), rows, ("step", "working", "result"), notes))
+        if answer["curve"]:
+            section.blocks.append([_curve_chart(answer)])
+    return section
+
+
+def _fleet_card(answer: Json) -> Card:
+    cost = f", for {text.money(answer['monthly_cost'], answer)} a month" if answer["monthly_cost"] else ""
+    return Card(
+        f"{answer['model']} on {answer['hardware']}",
+        text.counted(answer["count"], answer["unit"]),
+        f"to keep {answer['bound'] or 'the bound'} at the peak{cost}",
+        "provisional" if answer["provisional"] else "",
+    )
+
+
+def _curve_chart(answer: Json) -> Chart:
+    curve = [*answer["curve"], answer["curve"][-1]]  # the last row again, to draw its whole length
+    hours = [0, *accumulate(row["hours"] for row in curve[:-1])]
+    traces = [
+        line("replicas", hours, [row["replicas"] for row in curve], mode="lines", line={"shape": "hv"}),
+        line("queries/s", hours, [row["qps"] for row in curve], mode="lines", yaxis="y2")
+        | {"line": {"shape": "hv", "color": GREY, "dash": "dot"}},
+    ]
+    rates = axis("queries/s", overlaying="y", side="right", showgrid=False, tickmode="auto")
+    layout = {"xaxis": axis(f"hours from {curve[0]['time']}"), "yaxis": axis("replicas"), "yaxis2": rates}
+    return Chart(
+        "Replicas over the traffic curve", "With growth, spares and zones.", traces, layout, wide=True
+    )
+
+
+def capacity_section(found: list[Measurement], sized: bool) -> Section:
+    """A row for each way in which a model was served."""
+    ways = grouped(
+        scores(found), lambda s: (s.setup.hardware, s.setup.model, s.setup.transport, s.setup.count)
+    )
+    rows = [_capacity_row(alike) for alike in ways.values()]
+    section = Section("Capacity" if sized else "The answer", "what each model carries")
+    if len(ways) <= MOST_CARDS and not sized:
+        section.cards = [card for alike in ways.values() for card in _cards(alike)]
+    if not section.cards or len(ways) > 1:
+        section.blocks.append(Table("", rows, ("model", "served by", "transport", "bound", "Server")))
+    if reasons := list(dict.fromkeys(reason for m in found for reason in m.provisional)):
+        section.notes.append(f"Provisional: {'; '.join(reasons)}.")
+    if not sized and any(m.is_capacity for m in found):
+        section.notes.append(
+            "For a fleet and its cost, add --peak-qps RATE to fleetmark report, or run fleetmark size."
+        )
+    elif not sized:
+        section.notes.append(
+            "A fleet is sized from a searched capacity: fleetmark run --scenario server, with no --qps."
+        )
+    return section
+
+
+def _best(alike: list[Score], scenario: str) -> Score | None:
+    """Server's capacity at the smallest batch size, or the fastest of the rest."""
+    return max(
+        (score for score in alike if score.setup.scenario == scenario),
+        key=lambda s: (
+            bool(s.usable),
+            s.is_rate,
+            -(s.setup.batch_size or 0) if scenario == SERVER else 0,
+            max(m.point["samples_per_s"] or 0 for m in s.repeats),
+        ),
+        default=None,
+    )
+
+
+def _server_answer(score: Score) -> tuple[float | None, str]:
+    """The rate in all that kept the bound, and how far it can be trusted as a capacity."""
+    passed = [m for m in score.usable if m.point["verdict"] == VALID]
+    if not passed:
+        return None, score.repeats[0].point["verdict"].replace("_", "-")
+    if not score.is_rate:
+        return score.setup.fixed_qps, "kept at this rate; not searched"
+    lower_limit = any(m.point["search"]["at_least"] or m.run.imported for m in passed)
+    return min(m.passing_qps or 0 for m in passed), "at least" if lower_limit else "searched and confirmed"
+
+
+def _served_by(score: Score) -> str:
+    return f"{score.setup.count} x {score.setup.hardware}" if score.setup.count > 1 else score.setup.hardware
+
+
+def _capacity_row(alike: list[Score]) -> dict[str, str]:
+    server, offline, setup = _best(alike, SERVER), _best(alike, OFFLINE), alike[0].setup
+    qps, standing = _server_answer(server) if server else (None, "-")
+    batch_size = server and server.setup.batch_size
+    return {
+        "model": setup.model,
+        "served by": _served_by(alike[0]),
+        "transport": setup.transport or "-",
+        "queries/s in the bound": number(qps),
+        "bound": (server and server.setup.bound) or "-",
+        "Server": standing + (f", batch {batch_size}" if batch_size not in (None, 1) else ""),
+        "Offline samples/s": number(offline.value * setup.count) if offline and offline.value else "-",
+        "at batch": str((offline and offline.value and offline.setup.batch_size) or "-"),
+    }
+
+
+def _cards(alike: list[Score]) -> list[Card]:
+    subject, cards = f"{alike[0].setup.model} on {_served_by(alike[0])}", []
+    caveat = "provisional" if any(m.provisional for score in alike for m in score.repeats) else ""
+    if server := _best(alike, SERVER):
+        qps, standing = _server_answer(server)
+        meaning = f"{server.setup.bound or 'Server'}, batch {server.setup.batch_size}: {standing}"
+        cards.append(Card(subject, f"{number(qps)} queries/s" if qps else "No valid rate", meaning, caveat))
+    if (offline := _best(alike, OFFLINE)) and offline.value:
+        batch = f", at batch {offline.setup.batch_size}" if offline.setup.batch_size else ""
+        rate = number(offline.value * offline.setup.count)
+        cards.append(Card(subject, f"{rate} samples/s", f"Offline, with no latency bound{batch}", caveat))
+    for score in alike:
+        if score.setup.scenario not in (SERVER, OFFLINE) and score.value:
+            meaning = f"{score.metric.removesuffix(' ms')} in {score.setup.scenario}, batch {score.setup.batch_size}"
+            cards.append(Card(subject, f"{number(score.value)} ms", meaning, caveat))
+    return cards

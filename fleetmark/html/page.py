@@ -1,0 +1,160 @@
+"""Puts the report together: the answer first, then each model, then how it was measured."""
+
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from fleetmark import __version__
+from fleetmark.analysis.compare import compare
+from fleetmark.analysis.compare_text import comparison_tables
+from fleetmark.analysis.output import Table
+from fleetmark.analysis.runs import Run
+from fleetmark.analysis.series import Measurement, grouped, measurements
+from fleetmark.html import record_charts, summary_charts
+from fleetmark.html.overview import capacity_section, fleet_section
+from fleetmark.html.parts import Chart, Section
+from fleetmark.sizing.answer import Sizing
+from loadgen import table
+from loadgen.errors import FleetmarkError
+from loadgen.textfile import printable
+
+METHOD = (
+    "Latency runs from the time at which a query was due to the last byte of its answer, so a stall also "
+    "pays for the queries that it held up.",
+    "Server sends Poisson arrivals, whatever the server does. A failed query counts as over the bound, and a "
+    "rate passes only with enough queries to prove its percentile at 99% confidence.",
+    "Offline keeps enough queries in flight to saturate the server. It shows the most that the hardware does, "
+    "and is no basis for a fleet that has a latency bound.",
+    "The scenarios follow MLPerf Inference's definitions. MLPerf is a trademark of MLCommons, and Fleetmark's "
+    "figures are not MLPerf results.",
+)
+
+
+def render(runs: list[Run], sizing: Sizing | None = None) -> bytes:
+    environment = Environment(
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
+    models = list(dict.fromkeys(point["model"] for run in runs for point in run.points))
+    return template.render(
+        title=", ".join(models)
+        if 0 < len(models) <= 3
+        else f"{len(models)} models"
+        if models
+        else runs[0].name,
+        dates=sorted({run.summary["created"][:10] for run in runs if run.summary["created"]}),
+        sections=sections(runs, sizing),
+        version=__version__,
+        plotly=get_plotlyjs(),
+    ).encode(errors="replace")
+
+
+def sections(runs: list[Run], sizing: Sizing | None) -> list[Section]:
+    found = measurements(runs)
+    parts = [fleet_section(sizing)] if sizing else []
+    if found:
+        parts.append(capacity_section(found, sized=bool(sizing)))
+    parts += _comparison_sections(runs)
+    parts += [_model_section(alike, len(runs) > 1) for alike in grouped(found, _model_in_run).values()]
+    return [*parts, _method_section(runs)]
+
+
+def _model_in_run(measurement: Measurement) -> tuple[Run, str]:
+    return measurement.run, measurement.point["model"]
+
+
+def _comparison_sections(runs: list[Run]) -> list[Section]:
+    try:
+        comparison = compare(runs)
+    except FleetmarkError:  # damaged records, which the model's own section reports
+        return []
+    if not any(row["speedup"] for row in comparison.tables["speedups"]):
+        comparison.others.clear()  # runs of different models: nothing stands side by side
+    tables = comparison_tables(comparison)
+    return [Section("Comparison", blocks=[*tables])] if tables else []
+
+
+def _model_section(alike: list[Measurement], name_run: bool) -> Section:
+    first, points = alike[0], [m.point for m in alike]
+    where = dict.fromkeys([first.hardware, first.run.name] if name_run else [first.hardware])
+    section = Section(first.point["model"], " · ".join(where))
+    charts: list[Chart | None] = [summary_charts.throughput(alike), summary_charts.latency(alike)]
+    charts += summary_charts.load_curves(alike)
+    try:
+        chosen = record_charts.recorded(alike)
+    except FleetmarkError as error:
+        chosen = []
+        section.notes.append(f"Charts are missing: {error}")
+    charts.append(record_charts.tail(chosen, alike))
+    charts += [record_charts.over_time(*pair, alike) for pair in chosen[:1]]
+    charts += [summary_charts.time_spent(alike), summary_charts.gpu_use(alike)]
+    notes = [line for point in points for line in table.remarks_on(point)]
+    notes += dict.fromkeys(note for point in points for note in point["notes"])
+    rows = [_point_row(m, alike) for m in alike]
+    section.blocks = [
+        [chart for chart in charts if chart],
+        Table("", rows, (*table.LEFT_ALIGNED, "setup"), notes),
+    ]
+    return section
+
+
+def _point_row(measurement: Measurement, among: list[Measurement]) -> dict[str, str]:
+    return {"setup": summary_charts.variant(measurement, among)[2:] or "-"} | table.row(measurement.point)
+
+
+def _method_section(runs: list[Run]) -> Section:
+    systems = [_system_row(run) for run in runs]
+    models = [
+        _model_row(alike, len(runs) > 1) for alike in grouped(measurements(runs), _model_in_run).values()
+    ]
+    tables = [
+        Table(title, rows, tuple(rows[0]))
+        for title, rows in (("Systems", systems), ("Models", models))
+        if rows
+    ]
+    return Section("How it was measured", blocks=[*tables], notes=list(METHOD))
+
+
+def _joined(*parts: object, mark: str = " ") -> str:
+    return mark.join(dict.fromkeys(str(part) for part in parts if part)) or "-"
+
+
+def _system_row(run: Run) -> dict[str, str]:
+    system = run.system
+    return {
+        "run": run.name,
+        "measured": _joined((run.summary["created"] or "").replace("T", " ").replace("+00:00", " UTC")),
+        "GPU": _joined(system["gpu_count"], system["gpu_name"], mark=" x "),
+        "driver": _joined(system["driver"]),
+        "CPU": _joined(system["cpu"], system["cpu_cores"] and f"{system['cpu_cores']} cores", mark=", "),
+        "server": _joined(system["embedded"] and "embedded", system["server_name"], system["server_version"]),
+        "by": f"{run.imported} (imported)"
+        if run.imported
+        else _joined("Fleetmark", system["fleetmark_version"]),
+    }
+
+
+def _model_row(alike: list[Measurement], name_run: bool) -> dict[str, str]:
+    point, points = alike[0].point, [m.point for m in alike]
+    error = point["agreement"]["error"]
+    durations = sorted(p["duration_s"] for p in points if p["duration_s"])
+    busiest = max((p["generator"]["cpu"] for p in points if p["generator"]["cpu"] is not None), default=None)
+    return {
+        "run": alike[0].run.name if name_run else "-",
+        "model": point["model"],
+        "runtime": _joined(
+            point["runtime"], point["precision"], point["precision"] == "fp32" and point["tf32"] and "(TF32)"
+        ),
+        "weights": _joined(point["weights"]),
+        "output error": "-" if error is None else f"{error:.1e}",
+        "inputs": _joined(*(m.setup.shapes for m in alike), mark="; "),
+        "transport": _joined(*(m.setup.transport for m in alike), mark="; "),
+        "seconds a point": _joined(*map(table.number, durations[:1] + durations[-1:]), mark=" to "),
+        "input seed": _joined(*(str(p["seeds"].get("inputs")) for p in points if p["seeds"]), mark=", "),
+        "generator's core": "-" if busiest is None else f"up to {busiest:.0%} busy",
+    }

@@ -1,0 +1,105 @@
+"""Charts drawn from the raw records, reduced here to a few hundred values whatever their number."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from fleetmark.analysis.series import Measurement
+from fleetmark.html.parts import BLUE, GREY, RED, SKY, Chart, axis, line, rule
+from fleetmark.html.summary_charts import label
+from loadgen.options import OFFLINE, SERVER
+from loadgen.records import Records
+from loadgen.results import Json
+from loadgen.status import OK
+
+MOST_TAILS = 6
+TAIL_STEPS = 80
+MOST_WINDOWS, QUERIES_A_WINDOW = 120, 20
+
+
+def recorded(found: list[Measurement]) -> list[tuple[Measurement, Records]]:
+    """The points whose latency matters most: Server's, else the streams', else the fastest of Offline."""
+    ranked = sorted(found, key=lambda m: (m.point["verdict"] != "valid", -(m.point["samples_per_s"] or 0)))
+    for scenarios in ([SERVER], {m.point["scenario"] for m in found} - {OFFLINE}, [OFFLINE]):
+        pairs = ((m, m.run.records(m.point)) for m in ranked if m.point["scenario"] in scenarios)
+        if chosen := [(m, records) for m, records in pairs if records]:
+            return chosen[:MOST_TAILS]
+    return []
+
+
+def tail(chosen: list[tuple[Measurement, Records]], among: list[Measurement]) -> Chart | None:
+    """From the records, or else from the percentiles in the summary."""
+    curves = {m: _tail_of(records) for m, records in chosen}
+    server = [m for m in among if m.point["scenario"] == SERVER]
+    curves = curves or {m: _stated_tail(m.point) for m in (server or among)[:MOST_TAILS]}
+    traces = [
+        line(
+            label(m, among),
+            [1 / (1 - share) for share in curve],
+            list(curve.values()),
+            mode="lines" if chosen else "lines+markers",
+            text=[f"p{100 * share:.8g}" for share in curve],
+            hoverinfo="text+y",
+        )
+        for m, curve in curves.items()
+        if curve
+    ]
+    if not traces:
+        return None
+    ticks = {"tickvals": [2, *(10**n for n in range(1, 9))], "ticktext": ["p50", "p90", "p99"]}
+    ticks["ticktext"] += [f"p99.{'9' * n}" for n in range(1, 7)]
+    layout = {"xaxis": axis("percentile", type="log", **ticks), "yaxis": axis("ms"), "showlegend": True}
+    caption = (
+        "Successful queries, up to the slowest." if chosen else "The records were not kept, so only these."
+    )
+    return Chart("Latency tail", caption, traces, layout | _bound(next(iter(curves)).point))
+
+
+def _tail_of(records: Records) -> dict[float, float]:
+    latencies = records.latencies_ns()
+    if not len(latencies):
+        return {}
+    latencies.sort()
+    slower = np.unique(np.geomspace(1, len(latencies), TAIL_STEPS).round().astype(int))[::-1]
+    ranks = (len(latencies) - slower).tolist()
+    return {rank / len(latencies): round(int(latencies[rank]) / 1e6, 4) for rank in ranks}
+
+
+def _stated_tail(point: Json) -> dict[float, float]:
+    stated = {p: point["latency_ms"][f"p{p:g}"] for p in (50, 90, 95, 99, 99.9)}
+    return {p / 100: ms for p, ms in stated.items() if ms is not None}
+
+
+def over_time(measurement: Measurement, records: Records, among: list[Measurement]) -> Chart:
+    windows = max(1, min(MOST_WINDOWS, len(records) // QUERIES_A_WINDOW))
+    edges_ns = np.linspace(0, int(records.due[-1]) + 1, windows + 1).astype(np.int64)
+    times_s = ((edges_ns[:-1] + edges_ns[1:]) / 2e9).round(4).tolist()
+    rows, failures = [], []
+    for start, end in pairwise(np.searchsorted(records.due, edges_ns)):
+        ok = records.status[start:end] == OK
+        latencies = np.sort((records.done[start:end] - records.due[start:end])[ok])
+        ranks = (-1, len(latencies) * 99 // 100, len(latencies) // 2)
+        rows.append([round(int(latencies[rank]) / 1e6, 4) if len(latencies) else None for rank in ranks])
+        failures.append(len(ok) - len(latencies))
+    styles = {"slowest": {"color": SKY, "width": 1}, "p99": {"color": BLUE}, "p50": {"color": GREY}}
+    mode = "lines" if windows > 10 else "lines+markers"
+    traces = [
+        line(name, times_s, values, mode=mode, line=style)
+        for (name, style), values in zip(styles.items(), zip(*rows, strict=True), strict=True)
+    ]
+    if failed := {time_s: count for time_s, count in zip(times_s, failures, strict=True) if count}:
+        hover = {"text": [f"{count:,} failed" for count in failed.values()], "hoverinfo": "text"}
+        marker = {"color": RED, "symbol": "x"}
+        traces.append(
+            line("failures", list(failed), [0] * len(failed), mode="markers", marker=marker, **hover)
+        )
+    caption = (
+        f"{label(measurement, among)}, in {windows} windows. A steady climb is a queue that never drains."
+    )
+    layout = {"xaxis": axis("seconds"), "yaxis": axis("ms")} | _bound(measurement.point)
+    return Chart("Latency over time", caption[0].upper() + caption[1:], traces, layout)
+
+
+def _bound(point: Json) -> Json:
+    bound_ms = point["scenario"] == SERVER and point["bound_ms"]
+    return {"shapes": [rule("y", bound_ms, f"bound {bound_ms:g} ms", RED)]} if bound_ms else {}

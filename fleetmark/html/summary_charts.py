@@ -1,0 +1,203 @@
+"""One model's charts that need only summary.json. Each returns None when there is nothing to draw."""
+
+from statistics import median
+
+from fleetmark.analysis.series import Measurement, grouped
+from fleetmark.html.parts import (
+    BLUE,
+    COLORS,
+    GREEN,
+    GREY,
+    ORANGE,
+    RED,
+    SKY,
+    Chart,
+    axis,
+    bars,
+    categories,
+    line,
+    plain,
+    rule,
+)
+from loadgen.options import OFFLINE, SERVER
+from loadgen.results import Json
+from loadgen.table import number
+from loadgen.verdict import GENERATOR_LIMITED, INVALID, VALID
+
+PHASES = {"queue_ms": ("queue", ORANGE), "compute_input_ms": ("copy in", SKY)}
+PHASES |= {"compute_infer_ms": ("compute", BLUE), "compute_output_ms": ("copy out", GREEN)}
+CEILING_BOUNDS = 3  # an overloaded probe's latency is many times the bound, and would flatten the rest
+
+
+def variant(measurement: Measurement, among: list[Measurement]) -> str:
+    """What tells a point from the model's others, beyond scenario and batch size."""
+
+    def traits(m: Measurement) -> tuple[str | None, ...]:
+        return m.setup.transport, f"{m.setup.count} x {m.setup.unit}", m.setup.shapes
+
+    columns = zip(traits(measurement), zip(*map(traits, among), strict=True), strict=True)
+    return "".join(f", {mine}" for mine, others in columns if mine and len(set(others)) > 1)
+
+
+def label(measurement: Measurement, among: list[Measurement]) -> str:
+    point = measurement.point
+    batch = f", batch {point['batch_size']}" if point["batch_size"] else ""
+    rate = f" at {number(point['offered_qps'])}/s" if point["offered_qps"] else ""
+    load = f", {point['concurrency']} in flight" if measurement.run.imported and point["concurrency"] else ""
+    return f"{point['scenario']}{batch}{rate}{load}{variant(measurement, among)}"
+
+
+def _by_batch(found: list[Measurement]) -> dict[str, dict[int, list[Json]]]:
+    sound = [m for m in found if m.point["verdict"] != INVALID and m.point["batch_size"]]
+    sound.sort(key=lambda m: m.point["batch_size"])
+    series = grouped(sound, lambda m: m.point["scenario"] + variant(m, found))
+    return {name: grouped((m.point for m in ms), lambda p: p["batch_size"]) for name, ms in series.items()}
+
+
+def _batch_axis(series: dict[str, dict[int, list[Json]]]) -> Json:
+    sizes = sorted({size for by_size in series.values() for size in by_size})
+    return axis("batch size", type="category", categoryorder="array", categoryarray=list(map(str, sizes)))
+
+
+def _fastest(points: list[Json]) -> Json:
+    """Of repeats the middle one, and of different loads the highest."""
+    steps = grouped(points, lambda p: str(p.get("key")).rpartition("-")[0]).values()
+    best = max(steps, key=lambda step: median(p["samples_per_s"] or 0 for p in step))
+    return sorted(best, key=lambda p: p["samples_per_s"] or 0)[(len(best) - 1) // 2]
+
+
+def throughput(found: list[Measurement]) -> Chart | None:
+    series = _by_batch(found)
+    traces = [
+        bars(
+            name, list(map(str, by_size)), [_fastest(points)["samples_per_s"] for points in by_size.values()]
+        )
+        for name, by_size in series.items()
+    ]
+    layout = {"xaxis": _batch_axis(series), "yaxis": axis("samples/s"), "showlegend": True}
+    return (
+        Chart("Throughput per batch size", "Invalid points are left out.", traces, layout) if traces else None
+    )
+
+
+def latency(found: list[Measurement]) -> Chart | None:
+    series, traces = _by_batch(found), []
+    for order, (name, by_size) in enumerate(series.items()):
+        for percentile, dash, symbol in (("p99", "solid", "circle"), ("p50", "dot", "circle-open")):
+            values = [_fastest(points)["latency_ms"][percentile] for points in by_size.values()]
+            style = {
+                "line": {"color": COLORS[order % len(COLORS)], "dash": dash},
+                "marker": {"symbol": symbol},
+            }
+            traces.append(line(name, list(map(str, by_size)), values, showlegend=dash == "solid", **style))
+    caption = "Solid is p99 and dotted is p50."
+    if any(name.startswith(OFFLINE) for name in series):
+        caption += " Offline keeps the queue full on purpose, so its latency is no promise."
+    layout = {"xaxis": _batch_axis(series), "yaxis": axis("ms"), "showlegend": True}
+    return Chart("Latency per batch size", caption, traces, layout) if traces else None
+
+
+def load_curves(found: list[Measurement]) -> list[Chart]:
+    """One for each batch size and bound at which Server ran."""
+    server = [m for m in found if m.point["scenario"] == SERVER]
+    groups = grouped(server, lambda m: m.setup.apart_from("fixed_qps")).values()
+    return [chart for alike in groups if (chart := _load_curve(alike, variant(alike[0], server)))]
+
+
+def _load_curve(alike: list[Measurement], suffix: str) -> Chart | None:
+    point = alike[0].point
+    name = f"p{point['percentile'] or 99:g}"
+    name, bound_ms = name if name in point["latency_ms"] else "p99", point["bound_ms"]
+    runs = [run for m in alike for run in m.point["search"]["probes"] or [m.point]]
+    runs = sorted(
+        (r for r in runs if r["offered_qps"] and r["latency_ms"][name]), key=lambda r: r["offered_qps"]
+    )
+    if not runs:
+        return None
+    ceiling = max(r["latency_ms"][name] for r in runs)
+    if bound_ms:
+        ceiling = max(min(ceiling, CEILING_BOUNDS * bound_ms), bound_ms)
+
+    def trace(title: str, chosen: list[Json], percentile: str, **style: object) -> Json:
+        values = [r["latency_ms"][percentile] or 0 for r in chosen]
+        hover = {"text": [f"{percentile} {number(value)} ms" for value in values], "hoverinfo": "x+text"}
+        return line(
+            title, [r["offered_qps"] for r in chosen], [min(v, ceiling) for v in values], **hover | style
+        )
+
+    traces = [trace("p50", runs, "p50", line={"color": GREY, "dash": "dot"}, marker={"size": 4})]
+    traces.append(trace(name, runs, name, mode="lines", line={"color": BLUE}))
+    marks = {VALID: ("passed", GREEN, "circle"), INVALID: ("failed", RED, "x")}
+    marks[GENERATOR_LIMITED] = ("generator-limited", ORANGE, "diamond")
+    for verdict, (title, color, symbol) in marks.items():
+        if chosen := [r for r in runs if r["verdict"] == verdict]:
+            marker = {"color": color, "symbol": symbol, "size": 9}
+            traces.append(trace(title, chosen, name, mode="markers", marker=marker))
+    shapes = [rule("y", bound_ms, f"bound {bound_ms:g} ms", RED)] if bound_ms else []
+    if rates := [m.passing_qps or 0 for m in alike if m.is_capacity and m.point["verdict"] == VALID]:
+        shapes.append(rule("x", min(rates), f"capacity {number(min(rates))}/s", GREEN))
+    clipped = any(r["latency_ms"][name] > ceiling for r in runs)
+    return Chart(
+        f"Latency against offered load, batch {point['batch_size']}{suffix}",
+        "Each mark is one run."
+        + (f" Those above {number(ceiling)} ms are drawn at that height." if clipped else ""),
+        traces,
+        {"xaxis": axis("offered queries/s"), "yaxis": axis("ms", range=[0, ceiling * 1.2]), "shapes": shapes},
+    )
+
+
+def time_spent(found: list[Measurement]) -> Chart | None:
+    timed = [
+        m
+        for m in found
+        if m.point["server"]["compute_infer_ms"] is not None and m.point["latency_ms"]["mean"]
+    ]
+    if not timed:
+        return None
+    parts = {
+        title: ([m.point["server"][key] or 0 for m in timed], color) for key, (title, color) in PHASES.items()
+    }
+    inside = [sum(column) for column in zip(*(values for values, _ in parts.values()), strict=True)]
+    totals = [max(m.point["latency_ms"]["mean"], ms) for m, ms in zip(timed, inside, strict=True)]
+    parts["transport"] = ([total - ms for total, ms in zip(totals, inside, strict=True)], GREY)
+    traces = [
+        bars(
+            title,
+            [100 * ms / total for ms, total in zip(values, totals, strict=True)],
+            range(len(timed)),
+            orientation="h",
+            marker={"color": color},
+            hovertext=[f"{title}: {number(ms)} ms" for ms in values],
+            hoverinfo="text",
+        )
+        for title, (values, color) in parts.items()
+    ]
+    names = [f"{label(m, found)} ({number(total)} ms)" for m, total in zip(timed, totals, strict=True)]
+    caption = "Transport is the mean latency less Triton's own times: the network, parsing and the client."
+    layout = _rows(names) | {"barmode": "stack", "xaxis": axis("% of the mean latency", range=[0, 100])}
+    return Chart("Where the time went", caption, traces, layout)
+
+
+def gpu_use(found: list[Measurement]) -> Chart | None:
+    seen = [m for m in found if m.point["server"]["gpu_utilization"] is not None]
+    if not seen:
+        return None
+    figures = [m.point["server"] for m in seen]
+    busy = [100 * f["gpu_utilization"] for f in figures]
+    memory = [
+        100 * (f["gpu_memory_bytes"] or 0) / (f["gpu_memory_total_bytes"] or float("inf")) for f in figures
+    ]
+    watts = [plain(f"{number(f['power_w'])} W") if f["power_w"] else "" for f in figures]
+    traces = [
+        bars("busy", busy, range(len(seen)), orientation="h", text=watts, hoverinfo="x+name"),
+        bars("memory", memory, range(len(seen)), orientation="h", hoverinfo="x+name"),
+    ]
+    caption = (
+        "Busy is the share of time in which any kernel ran. It can reach 100% well before the GPU is full."
+    )
+    layout = _rows([label(m, found) for m in seen]) | {"xaxis": axis("%", range=[0, 100])}
+    return Chart("GPU use", caption, traces, layout)
+
+
+def _rows(names: list[str]) -> Json:
+    return {"yaxis": categories(names, autorange="reversed"), "height": max(290, 80 + 26 * len(names))}
