@@ -12,6 +12,8 @@ from exporters.network import Network, Workload
 from exporters.tensors import TensorSpec
 
 MLPERF_SEQUENCE_LENGTH = 384
+FIRST_TOKEN, SEPARATOR_TOKEN = 101, 102
+COMMON_TOKENS = (1010, 1012, 1037, 1996, 1997, 1998)  # , . a the of and
 
 
 @dataclass(frozen=True)
@@ -107,9 +109,15 @@ class Bert(Network):
                 layer.down.weight.mul_(0.25)
 
     def example_inputs(self, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """Random words, laid out as a question and a passage. The markers raise the largest activations."""
         ids, mask, segments = super().example_inputs(count, rng)
-        mask[1::2, 1 + self.config.sequence_length * 3 // 4 :] = 0
-        return [ids, mask, segments]
+        length = self.config.sequence_length
+        ids = np.where(rng.random(ids.shape) < 0.3, rng.choice(COMMON_TOKENS, ids.shape), ids)
+        mask[1::2, 1 + length * 3 // 4 :] = 0
+        ids[:, length // 8] = ids[np.arange(count), mask.sum(1) - 1] = SEPARATOR_TOKEN
+        ids[:, 0] = FIRST_TOKEN
+        segments[:] = np.arange(length) > length // 8
+        return [(ids * mask % self.config.vocabulary).astype(np.int32), mask, segments * mask]
 
     def from_checkpoint(self, checkpoint: dict[str, Tensor]) -> dict[str, Tensor]:
         found = {
