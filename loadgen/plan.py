@@ -5,7 +5,6 @@ import json
 import os
 import tomllib
 from dataclasses import asdict, dataclass, replace
-from importlib.resources import files
 from itertools import product
 from pathlib import Path
 
@@ -35,18 +34,25 @@ class Step:
         return f"{self.name}-{batch_size}-{repeat}"
 
 
+def bundled_plans() -> dict[str, Path]:
+    package = Path(__file__).parent
+    # The wheel has them inside this package, and a checkout beside it.
+    folder = package / "scenarios" if (package / "scenarios").is_dir() else package.parent / "scenarios"
+    return {plan.stem: plan for plan in folder.glob("*.toml")}
+
+
 def find_plan(name: str) -> Path:
     """A file, or else a bundled plan: `quick`, `quick.toml` and `scenarios/quick.toml` all find that one."""
     if Path(name).is_file():
         return Path(name)
-    bundled = {plan.name[:-5]: plan for plan in files("scenarios").iterdir() if plan.name.endswith(".toml")}
+    bundled = bundled_plans()
     wanted = name.removeprefix("scenarios/").removesuffix(".toml")
     if wanted not in bundled:
         raise FleetmarkError(
             f"there is no plan {name!r}. Name a TOML file, or a bundled plan: {', '.join(sorted(bundled))}."
             + did_you_mean(wanted, bundled)
         )
-    return Path(str(bundled[wanted]))
+    return bundled[wanted]
 
 
 def read_plan(path: Path) -> list[Json]:

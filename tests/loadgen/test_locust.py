@@ -26,7 +26,7 @@ SERVER = ["-f", "loadgen/server.py", "--headless", "--model=a", "--latency-ms=50
 
 def loopback():
     port = free_port()
-    return f"--master-bind-host 127.0.0.1 --master-bind-port {port} --master-host 127.0.0.1 --master-port {port}".split()
+    return [f"--master{side}-{key}" for side in ("", "-bind") for key in ("host=127.0.0.1", f"port={port}")]
 
 
 def finished(process, status):
@@ -200,7 +200,8 @@ def test_workers_need_no_shared_clock_or_disk(namespaces, known, spawn, tmp_path
     assert np.bincount(load_records(tmp_path / "master/run", point).worker).tolist() == [150, 150]
     assert 20 <= point["latency_ms"]["p50"] < 500
     # The two clocks are a day apart, and the server still saw one schedule of 1.5 s.
-    ask = f"import http.client as h; c = h.HTTPConnection('{server.url}'); c.request('GET', '/seen'); print(c.getresponse().read().decode())"
+    ask = f"import http.client; c = http.client.HTTPConnection('{server.url}'); c.request('GET', '/seen'); "
+    ask += "print(c.getresponse().read().decode())"
     seen = json.loads(subprocess.check_output([*hub, sys.executable, "-c", ask]))[-300:]
     assert seen[-1]["time"] - seen[0]["time"] < 2.5
     assert len({query["crc"] for query in seen}) == 3

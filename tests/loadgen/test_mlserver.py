@@ -34,10 +34,10 @@ def test_mlserver_is_measured_over_both_protocols(spawn, measure, tmp_path):
     )
     with (tmp_path / "log").open("w") as log:
         spawn(MLSERVER, "start", ".", cwd=tmp_path, stdout=log, stderr=log)
+    wait_until(lambda: "Loaded model 'a'" in (tmp_path / "log").read_text())
     for protocol in ("http", "grpc"):
         url = f"{protocol}://127.0.0.1:{ports[f'{protocol}_port']}"
-        server = Control(parse_url(url))
-        wait_until(lambda server=server: server.ready() and server.index()[0]["state"] == "READY")
+        wait_until(Control(parse_url(url)).ready)
         point = measure(
             url, scenario="offline", batch_sizes=3, concurrency=2, duration=0.3, check_outputs=True
         )

@@ -1,13 +1,11 @@
 """Flags, plans and URLs, as people type them."""
 
-from importlib.resources import files
-
 import pytest
 
 from loadgen.address import parse_url
 from loadgen.errors import FleetmarkError
 from loadgen.options import parse_values
-from loadgen.plan import dump_steps, load_steps, make_steps
+from loadgen.plan import bundled_plans, dump_steps, load_steps, make_steps
 
 PLAN = """
 model = "a,b"
@@ -150,7 +148,7 @@ def test_a_bad_plan_is_refused_with_its_place(plan, text, words):
         make_steps(plan(text), {})
 
 
-@pytest.mark.parametrize("name", [p.name for p in files("scenarios").iterdir() if p.name.endswith(".toml")])
+@pytest.mark.parametrize("name", sorted({"quick", *bundled_plans()}))
 def test_every_bundled_plan_is_valid_from_any_folder(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert make_steps(f"scenarios/{name}", {}) == make_steps(name.removesuffix(".toml"), {}) != []
+    assert make_steps(f"scenarios/{name}.toml", {}) == make_steps(name, {}) != []

@@ -28,7 +28,8 @@ def headers(flags, *pairs):
 
 TRAILERS = hpack.Encoder().encode([("grpc-status", "0", True)])
 ANSWERS = {
-    HttpPool: b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhe\r\n3\r\nllo\r\n0\r\n\r\n",
+    HttpPool: b"HTTP/1.1 100 Continue\r\n\r\n"
+    b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhe\r\n3\r\nllo\r\n0\r\n\r\n",
     GrpcPool: frame(http2.SETTINGS, 0, 0)
     + headers(0, (":status", "200"))
     + frame(http2.DATA, http2.PADDED, 1, b"\x02he..")

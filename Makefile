@@ -1,0 +1,37 @@
+# Every target sets up .venv first, so each works on a fresh clone.
+BIN := .venv/bin
+PLAN ?= scenarios/quick.toml
+
+.PHONY: run export test lint linux
+
+run: linux .venv/.ready
+	@$(BIN)/fleetmark run $(PLAN)
+
+# make export MODELS="resnet50 bert_large" RUNTIME=tensorrt PRECISION=fp16
+export: .venv/.ready
+	@$(BIN)/fleetmark export $(MODELS) $(if $(RUNTIME),--runtime $(RUNTIME)) $(if $(PRECISION),--precision $(PRECISION))
+	@echo "Or serve them from NVIDIA's container: docker compose up" >&2
+	@echo "To have fleetmark and locust on the PATH: . $(BIN)/activate" >&2
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.ready: pyproject.toml
+	@scripts/setup.sh
+	@touch $@
+
+.venv/.dev: pyproject.toml
+	@scripts/setup.sh dev
+	@touch $@ .venv/.ready
+
+# Said before anything is downloaded.
+linux:
+	@[ "$$(uname)" = Linux ] || { printf '%s\n' \
+	    "The embedded Triton needs Linux. Serve from a container, or on another machine, and measure that:" \
+	    "  make export && docker compose -f compose.yaml -f compose.cpu.yaml up" \
+	    "  $(BIN)/fleetmark run $(PLAN) --url localhost:8000" >&2; exit 2; }
