@@ -74,7 +74,7 @@ class GpuWorkers:
             }
             set_parameter(config, "fleetmark.bare_samples_per_s", speeds)
             for group in config["instance_group"]:
-                group.setdefault("count", instances_for(found[0]))
+                group.setdefault("count", instances_for(found[0], len(os.sched_getaffinity(0)) // len(found)))
 
     def stop(self) -> None:
         for process in self._processes:
@@ -92,9 +92,8 @@ class GpuWorkers:
         return report["bare_samples_per_s"]
 
 
-def instances_for(samples_per_s: dict[str, float]) -> int:
-    """Enough instances to keep the GPU fed, and no more: a query waits for one batch of each."""
-    batch_ms = [1000 * int(size) / speed for size, speed in samples_per_s.items()]
-    if min(batch_ms) > 5:
-        return 1  # Unpacking and answering take next to nothing beside any batch.
-    return 2 if max(batch_ms) > 10 else 4
+def instances_for(samples_per_s: dict[str, float], cores: int) -> int:
+    """Enough instances to keep a GPU fed, and no more: a query waits for one batch of each."""
+    longest_batch_ms = max(1000 * int(size) / speed for size, speed in samples_per_s.items())
+    # Beside a slow batch, unpacking and answering take next to nothing, and a second instance hides them.
+    return 2 if longest_batch_ms > 8 else min(max(2, cores // 2), 8)

@@ -59,6 +59,8 @@ def server_flags(ports: dict[str, int], scratch: Path, complete_configs: bool) -
         "--strict-readiness=false",
         # Completing a config starts one more process at every load, which takes over a second.
         *([] if complete_configs else ["--disable-auto-complete-config"]),
+        # Reading large bodies is slow, and the default of 8 threads would limit images over HTTP.
+        f"--http-thread-count={max(8, len(os.sched_getaffinity(0)))}",
         f"--metrics-interval-ms={METRICS_INTERVAL_MS}",
         *(f"--{service}-address={LOOPBACK}" for service in ports),
         *(f"--{service}-port={port}" for service, port in ports.items()),

@@ -100,6 +100,6 @@ def test_the_bare_speed_is_the_batch_size_over_the_time_of_a_replay(exported, mo
     assert bare.bare_samples_per_s(runner) == {1: 50, 4: 80}
 
 
-def test_slow_models_get_fewer_instances():
-    resnet, bert, tacotron = {"1": 3300, "128": 33000}, {"1": 800, "64": 2000}, {"1": 20, "64": 900}
-    assert [instances_for(speeds) for speeds in (resnet, bert, tacotron)] == [4, 2, 1]
+def test_only_fast_models_get_many_instances_and_only_where_there_are_cores():
+    resnet, bert = {"1": 3300, "128": 33000}, {"1": 800, "64": 2000}
+    assert [instances_for(resnet, 16), instances_for(resnet, 2), instances_for(bert, 16)] == [8, 2, 2]
