@@ -69,7 +69,8 @@ def _output_channel_axis(node: ir.Node) -> int | None:
     """That axis of the node's weight, or None if the node is not a layer worth quantising."""
     if node.op_type not in ("Conv", "Gemm", "MatMul") or (weight := _input(node, 1).const_value) is None:
         return None
-    axis = 0 if node.op_type == "Conv" or node.attributes.get_int("transB", 0) else 1
+    transposed = node.attributes.get_int("transB", 0)
+    axis = 0 if node.op_type == "Conv" or transposed else 1
     channels = weight.shape.numpy()[axis]
     return axis if min(channels, weight.size // channels) >= MIN_CHANNELS else None
 
@@ -119,7 +120,7 @@ def _scale(graph: ir.Graph, name: str, value: ir.Value, step: np.ndarray) -> lis
 
 def _constant(graph: ir.Graph, name: str, array: np.ndarray) -> ir.Value:
     tensor = ir.tensor(array)
-    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+    value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
     graph.register_initializer(value)
     return value
 

@@ -105,7 +105,8 @@ def _plan(
     from exporters.variant import NoSuchVariant, plan_variant
 
     options = {key: getattr(args, key) for key in ("max_batch_size", "weights", "seed", "calibration")}
-    variants, missing = [], []
+    variants: list[Variant] = []
+    missing = []
     for model, given in settings.items():
         planned = len(variants)
         for runtime, precision in product(runtimes, precisions):
