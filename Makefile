@@ -2,7 +2,7 @@
 BIN := .venv/bin
 PLAN ?= scenarios/quick.toml
 
-.PHONY: run export test lint linux
+.PHONY: run export bundle run-bundle test lint linux
 
 run: linux .venv/.ready
 	@$(BIN)/fleetmark run $(PLAN)
@@ -12,6 +12,13 @@ export: .venv/.ready
 	@$(BIN)/fleetmark export $(MODELS) $(if $(RUNTIME),--runtime $(RUNTIME)) $(if $(PRECISION),--precision $(PRECISION))
 	@echo "Or serve them from NVIDIA's container: docker compose up" >&2
 	@echo "To have fleetmark and locust on the PATH: . $(BIN)/activate" >&2
+
+# For a GPU host with no network: pack here, copy the checkout there, and run. See docs/serving.md.
+bundle: linux .venv/.ready
+	@$(BIN)/python -m fleetmark.embedded.bundle $(BUNDLE_FLAGS)
+
+run-bundle:
+	@dist/bundle/run fleetmark run scenarios/gpu.toml
 
 test: .venv/.dev
 	$(BIN)/pytest
