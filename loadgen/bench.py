@@ -90,6 +90,7 @@ class Bench:
 
     def _figures(self, outcome: Outcome, telemetry: Telemetry, load: Load | None) -> Json:
         offered_qps = load.qps if load else None
+        samples_per_s = outcome.records.qps * self.batch_size
         is_poisson = load and load.qps and load.arrivals is None
         return (
             point.figures(self.subject, self.batch_size, outcome, offered_qps)
@@ -100,6 +101,7 @@ class Bench:
                     "arrivals": load.seed if load and is_poisson else None,
                 },
                 "server": telemetry.figures,
+                "bare_share": point.bare_share(self.subject, self.batch_size, samples_per_s, telemetry),
                 "notes": point.notes(self.subject, telemetry),
                 "records": self._writer.save_records(outcome.records),
             }

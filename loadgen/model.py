@@ -54,6 +54,10 @@ def choose_model(server: Control, name: str | None, runtime: str | None, precisi
         raise FleetmarkError(
             f"choose a model with --model. These are ready: {printable(', '.join(matches))}."
         )
+    if name and not wanted:
+        with suppress(Refused):  # a server other than Triton may answer for a model that it does not list
+            server.metadata(name)
+            return name
     if not ready:
         raise FleetmarkError(
             f"{server.address} has no model ready. Export and load one, or wait for its load."

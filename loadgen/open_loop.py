@@ -12,7 +12,7 @@ from loadgen.job import Json, Load, Outcome
 from loadgen.options import MAX_QUERIES
 from loadgen.percentiles import misses_allowed, queries_needed, rank
 from loadgen.search import Capacity, find_capacity
-from loadgen.verdict import GENERATOR_LIMITED, INVALID, VALID, failures, judge_server
+from loadgen.verdict import GENERATOR_LIMITED, INVALID, VALID, failures, growing_queue, judge_server
 
 MISSES_TO_ALLOW = 5
 BOUNDS_A_RUN = 20  # a queue that grows slowly needs this many times the bound to show
@@ -48,7 +48,9 @@ def measure_server(bench: Bench, offline_samples_per_s: float | None) -> Json:
     outcome, figures = bench.recorded(load)
     verdict = judge_server(outcome, bench.subject.bounds, _names(bench))
     if verdict[0] == VALID:
-        figures["notes"] += failures(outcome)
+        figures["notes"] += filter(
+            None, [growing_queue(outcome.records, bench.subject.bounds), *failures(outcome)]
+        )
     return bench.point(figures | {"arrivals": "poisson" if replay is None else "replay"}, verdict)
 
 
@@ -135,8 +137,11 @@ def _search(bench: Bench) -> Json:
         )
         outcome, figures = bench.recorded(_giving_up(bench, load))
         verdict, reasons = judge_server(outcome, bounds, _names(bench))
+        if growing := verdict == VALID and growing_queue(outcome.records, bounds):
+            verdict, reasons = INVALID, [growing]
         probes.append(figures | {"confirming": confirming, "verdict": verdict, "reasons": reasons})
         counts = f"{figures['misses']:,} of {figures['queries']:,} over the bound"
+        counts += ", but the queue kept growing" if growing else ""
         progress(f"  {'confirming' if confirming else 'probing'} {qps:,.6g} queries/s: {verdict} ({counts})")
         if verdict != VALID and _no_rate_would_help(outcome):
             raise _SearchEnded

@@ -109,6 +109,16 @@ def hardware(subject: Subject, telemetry: Telemetry) -> Json:
     return {"gpus": gpus, "replicas": telemetry.replicas} | ({"device": "gpu"} if gpus else {})
 
 
+def bare_share(subject: Subject, batch_size: int, samples_per_s: float, telemetry: Telemetry) -> float | None:
+    """Against the bare model at the batch size that was executed: Triton may have joined the queries."""
+    ladder = subject.models[0].description.get("bare_samples_per_s")
+    if not ladder or len(subject.models) > 1 or not (gpus := hardware(subject, telemetry)["gpus"]):
+        return None
+    sizes, speeds = zip(*sorted((int(size), speed) for size, speed in ladder.items()), strict=True)
+    executed = telemetry.figures["executed_batch_size"] or batch_size
+    return round(samples_per_s / gpus / float(np.interp(executed, sizes, speeds)), 4)
+
+
 def notes(subject: Subject, telemetry: Telemetry) -> list[str]:
     found = [telemetry.note] if telemetry.note else []
     if hits := telemetry.figures["cache_hits"]:

@@ -27,11 +27,7 @@ def number(value: float | None) -> str:
 def row(point: Json) -> dict[str, str]:
     """A point's cells by column title. A cell that does not apply is "-"."""
     latency_ms, server = point.get("latency_ms") or {}, point.get("server") or {}
-    samples_per_s, units, bare = (
-        point.get("samples_per_s"),
-        point.get("units_per_sample"),
-        point.get("bare_samples_per_s"),
-    )
+    samples_per_s, units = point.get("samples_per_s"), point.get("units_per_sample")
     cells = {
         "scenario": point["scenario"],
         "batch": "-" if point.get("batch_size") is None else f"{point['batch_size']:,}",
@@ -41,8 +37,8 @@ def row(point: Json) -> dict[str, str]:
     }
     if units not in (None, 1) and samples_per_s is not None:
         cells[f"{point.get('unit')}/s"] = number(samples_per_s * units)
-    if bare and samples_per_s is not None:
-        cells["of bare"] = f"{samples_per_s / bare:.0%}"
+    cells["bare/s"] = number(point.get("bare_samples_per_s"))
+    cells["of bare"] = f"{share:.0%}" if (share := point.get("bare_share")) else "-"
     cells |= {f"{name} ms": number(latency_ms.get(name)) for name in PERCENTILES}
     cells["executed batch"] = "-" if (size := server.get("executed_batch_size")) is None else f"{size:,.1f}"
     cells["errors"] = f"{point['errors']:,}" if point.get("errors") else "-"

@@ -13,6 +13,7 @@ VALID = "valid"
 INVALID = "invalid"
 GENERATOR_LIMITED = "generator_limited"
 SATURATED_CPU = 0.9
+QUEUE_GROWTH = 0.2  # of the bound, from the first quarter of a run to the last
 REMEDY = "Add workers with --processes N, or run them on other machines, away from the server's cores."
 Verdict = tuple[str, list[str]]
 
@@ -77,6 +78,20 @@ def judge_server(outcome: Outcome, bounds: list[Bound], names: list[str]) -> Ver
     if cause := _generators_fault(outcome, bounds):
         return GENERATOR_LIMITED, [f"{cause} {REMEDY}", *reasons]
     return INVALID, reasons
+
+
+def growing_queue(records: Records, bounds: list[Bound]) -> str | None:
+    """Say so if latency rose all through a run. Just above capacity, a short run ends before it breaks the bound."""
+    for model, bound in enumerate(bounds):
+        latencies = records.latencies_ns(model)
+        if len(latencies) >= 4:
+            medians = [np.median(quarter, overwrite_input=True) for quarter in np.array_split(latencies, 4)]
+            if medians == sorted(medians) and medians[-1] - medians[0] > QUEUE_GROWTH * bound.latency_ns:
+                return (
+                    f"The queue kept growing: the median latency rose from {medians[0] / 1e6:,.1f} to "
+                    f"{medians[-1] / 1e6:,.1f} ms, so a longer run at this rate is likely to fail."
+                )
+    return None
 
 
 def judge_closed_loop(outcome: Outcome, *, saturating: bool, problems: list[str]) -> Verdict:

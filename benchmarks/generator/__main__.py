@@ -19,6 +19,7 @@ from loadgen.results import read_summary
 CLIENT_CORE = split_cores()[0]
 CLIENTS = ("Fleetmark", "perf_analyzer", "LoadGen + tritonclient", "Locust + tritonclient")
 ROUNDS = 3
+SERVER = ("--scenario=server", "--latency-ms=50", "--duration=5")
 
 
 def check(name: str, figure: str, met: bool) -> None:
@@ -59,10 +60,9 @@ def grpc() -> None:
 
 
 def exactness() -> None:
-    """Reported latency for a known service time of 2 ms, and how late the sends are."""
+    """Reported latency for a known service time of 2 ms."""
     with null_server(service_us=2000) as url:
-        server = ("--scenario=server", "--latency-ms=50", "--duration=10")
-        ours = clients.fleetmark_point(url, *server, "--qps=2000", cores=CLIENT_CORE)["latency_ms"]
+        ours = clients.fleetmark_point(url, *SERVER, "--qps=2000", cores=CLIENT_CORE)["latency_ms"]
         print(f"  {'Fleetmark':<24}p50 {ours['p50']:.3f} ms  p99 {ours['p99']:.3f} ms  at 2,000 queries/s")
         poisson = ("--request-distribution", "poisson", "--request-rate-range", 2000, "-p", 2000, "-s", 999)
         for row in clients.perf_analyzer_rows(url, *poisson, cores=CLIENT_CORE):
@@ -72,8 +72,13 @@ def exactness() -> None:
         p50, p99 = (int(log[f"{rank}.00 percentile latency (ns)"]) / 1e6 for rank in (50, 99))
         print(f"  {'LoadGen + tritonclient':<24}p50 {p50:.3f} ms  p99 {p99:.3f} ms")
         check("p50 within 0.25 ms", f"{ours['p50'] - 2:+.3f} ms", abs(ours["p50"] - 2) <= 0.25)
+
+
+def lateness() -> None:
+    """How late the sends are at 10,000 queries/s on one core."""
+    with null_server(service_us=2000) as url:
         points = [
-            clients.fleetmark_point(url, *server, "--qps=10000", cores=CLIENT_CORE) for _ in range(ROUNDS)
+            clients.fleetmark_point(url, *SERVER, "--qps=10000", cores=CLIENT_CORE) for _ in range(ROUNDS)
         ]
         late_us = sorted(point["generator"]["late_p99_ms"] * 1e3 for point in points)
         figure = f"{median(late_us):.0f} us ({late_us[0]:.0f} to {late_us[-1]:.0f})"
@@ -147,7 +152,7 @@ def agreement() -> None:
             )
 
 
-BENCHMARKS = {f.__name__: f for f in (http, grpc, exactness, scale, memory, agreement)}
+BENCHMARKS = {f.__name__: f for f in (http, grpc, exactness, lateness, scale, memory, agreement)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.generator", description=__doc__)

@@ -81,4 +81,4 @@ def sleeping_triton(service_s: float, max_batch_size: int) -> Iterator[EmbeddedT
 
 def served(url: str) -> int:
     """How many queries the server has answered, by its own count."""
-    return int(Control(parse_url(url)).statistics("null")[0]["inference_stats"]["success"]["count"])
+    return int(Control(parse_url(url)).statistics("null")[0]["inference_stats"]["success"].get("count", 0))

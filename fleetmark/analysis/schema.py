@@ -74,6 +74,7 @@ POINT: Json = {
     "flops_per_sample": float,
     "weight_bytes": float,
     "bare_samples_per_s": float,
+    "bare_share": float,
     "agreement": {"error": float, "tolerance": float},
     "tf32": bool,
     "shapes": dict,

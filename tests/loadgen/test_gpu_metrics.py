@@ -54,6 +54,14 @@ def test_two_replicas_count_each_gpu_once(monkeypatch, second, gpus, power_w):
     assert point.hardware(subject, seen) == {"gpus": gpus, "replicas": 2, "device": "gpu"}
 
 
+def test_the_bare_share_is_taken_at_the_executed_batch_size_and_for_each_gpu():
+    model = SimpleNamespace(
+        **vars(MODEL), description={"bare_samples_per_s": {"1": 100, "8": 800, "16": 1200}}
+    )
+    seen = telemetry.Telemetry({"executed_batch_size": 12}, replicas=1)
+    assert point.bare_share(SimpleNamespace(options=Options(), models=[model]), 1, 1800, seen) == 0.9
+
+
 def test_with_an_unknown_number_of_replicas_the_gpus_are_unknown_too():
     subject = SimpleNamespace(options=Options(), models=[MODEL])
     assert point.hardware(subject, telemetry.Telemetry()) == {"gpus": None, "replicas": None}

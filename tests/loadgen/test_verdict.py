@@ -4,7 +4,7 @@ import pytest
 from loadgen import job
 from loadgen.job import Outcome, Report
 from loadgen.records import Records
-from loadgen.verdict import Bound, judge_closed_loop, judge_server
+from loadgen.verdict import Bound, growing_queue, judge_closed_loop, judge_server
 
 BOUND = Bound(15, 99)
 
@@ -74,6 +74,13 @@ def test_a_saturated_worker_that_read_its_answers_late_is_generator_limited():
 def test_a_stalled_server_is_not_blamed_on_the_generator_that_it_overworks():
     stalled = outcome(some(5000, 2000, 5), late_ms=30, cpu=0.99, lag_ns=20_000_000, stopped=job.BACKLOG)
     assert judged(stalled)[0] == "invalid"
+
+
+def test_a_queue_that_grows_is_noticed_before_it_breaks_the_bound():
+    rising, burst = outcome(np.linspace(2, 14, 1000)), outcome([2] * 500 + [14] * 250 + [2] * 250)
+    assert judged(rising)[0] == "valid"
+    assert "kept growing" in growing_queue(rising.records, [BOUND])
+    assert growing_queue(burst.records, [BOUND]) is None
 
 
 def test_a_lost_worker_makes_good_latencies_invalid():
