@@ -11,6 +11,7 @@ from fleetmark.sizing.capacity import Capacity, capacities
 from fleetmark.sizing.fleet import Fleet, fleet_for
 from fleetmark.sizing.options import Options
 from fleetmark.sizing.prices import HOURS_A_MONTH, Price, price_of, read_prices
+from fleetmark.sizing.text import counted
 from fleetmark.sizing.traffic import Step, read_traffic
 from loadgen.errors import FleetmarkError
 from loadgen.results import Json
@@ -33,6 +34,7 @@ COLUMNS: Json = {
     "duration_s": float,
     "provisional": [str],
     "warnings": [str],
+    "alternatives": [str],
     **dict.fromkeys(("price_date", "currency"), str),
     **dict.fromkeys(("price_per_hour", "monthly_cost", "average_qps", "cost_per_million_samples"), float),
     **dict.fromkeys(("power_kw", "node_gbps"), float),
@@ -61,14 +63,18 @@ def size(runs: list[Run], options: Options) -> Sizing:
     found, refusals = capacities(runs, options)
     if not found:
         raise FleetmarkError("\n".join(map(printable, refusals)))
-    kinds = {capacity.setup.hardware for capacity in found}
+    kinds = {ways[0].setup.hardware for ways in found}
     if len(kinds) > 1 and any(price.name is None for price in prices):
         raise FleetmarkError(
             f"say which price is whose, as --price NAME=2.50: there are {', '.join(sorted(kinds))}."
         )
     answers = []
-    for alike in grouped(found, lambda capacity: capacity.setup.network).values():
-        rivals = [_answer(capacity, demand, prices, options) for capacity in alike]
+    for alike in grouped(found, lambda ways: ways[0].setup.network).values():
+        rivals = [
+            _answer(safest, demand, prices, options)
+            | {"alternatives": [_alternative(other, safest, demand, options) for other in others]}
+            for safest, *others in alike
+        ]
         answers += sorted(rivals, key=lambda answer: (answer["monthly_cost"] or math.inf, answer["count"]))
     return Sizing(answers, refusals)
 
@@ -119,6 +125,18 @@ def _answer(capacity: Capacity, demand: Demand, prices: list[Price], options: Op
     if prices:
         _add_cost(answer, capacity, price_of(setup.hardware, prices))
     return answer
+
+
+def _alternative(other: Capacity, safest: Capacity, demand: Demand, options: Options) -> str:
+    """Another way in which the model was served, by what sets it apart."""
+    setup = other.setup
+    traits = ("transport", "shapes", "settings", "runtime", "precision", "server", "server_version")
+    apart = [
+        getattr(setup, trait) for trait in traits if getattr(setup, trait) != getattr(safest.setup, trait)
+    ]
+    name = ", ".join(filter(None, [other.bound != safest.bound and other.bound, *apart])) or "another run"
+    fleet = counted(_fleet(other, demand.peak_qps, options).total, setup.unit)
+    return f"{name}: {number(other.safest.passing_qps / setup.count)} queries/s a {setup.unit}, {fleet}"
 
 
 def _fleet(capacity: Capacity, qps: float, options: Options) -> Fleet:
@@ -190,6 +208,11 @@ def _limits(capacity: Capacity, answer: Json, options: Options) -> list[str]:
         warnings.append(
             f"GPU memory would bind first: {used / 2**30:.1f} of {total / 2**30:.1f} GiB was in use, which leaves "
             "no room for longer inputs, or for a second version during an update."
+        )
+    if answer["capacity_qps"] > (capacity.offline_qps or math.inf):
+        warnings.append(
+            "The capacity is above the Offline rate, so a short probe may have hidden a growing queue. "
+            "Search again with a longer --duration."
         )
     if not setup.gpus and not measurement.on_cpu:
         whole = "" if setup.replicas else ", and a replica here is all that stood behind the address"

@@ -1,6 +1,6 @@
 """Chooses the capacity to size each system and model from, or says what would measure it."""
 
-import shlex
+import math
 from dataclasses import dataclass, field, replace
 
 from fleetmark.analysis.efficiency import sweeps
@@ -9,9 +9,11 @@ from fleetmark.analysis.scores import Score, scores, speedup
 from fleetmark.analysis.series import Measurement, Setup, bound_text, grouped, measurements
 from fleetmark.sizing.bracket import Bracket, Unusable, bracket
 from fleetmark.sizing.options import Options
+from fleetmark.sizing.remedy import remedy
 from loadgen.errors import FleetmarkError, did_you_mean
 from loadgen.options import OFFLINE, SERVER
-from loadgen.verdict import GENERATOR_LIMITED, INVALID
+
+SAME_WAY = ("gpus", "replicas", "bound", "fixed_qps")  # these may differ within one way of serving
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Capacity:
     repeats: list[Bracket]
     scaling: float = 1.0
     scaling_source: str = "none"  # or "flag", "measured", or "included" in the capacity already
-    offline_qps: float | None = None  # for one GPU, at the same batch size
+    offline_qps: float | None = None  # the best for one GPU, in queries of the same batch size
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -43,15 +45,15 @@ class Capacity:
         return bound_text(self.safest.measurement.point)
 
 
-def capacities(runs: list[Run], options: Options) -> tuple[list[Capacity], list[str]]:
-    """The capacities, and a refusal for each system and model that has none."""
+def capacities(runs: list[Run], options: Options) -> tuple[list[list[Capacity]], list[str]]:
+    """The capacities of each system and model, and a refusal for each that has none."""
     found, refusals = [], []
     chosen = _with_gpu_count(_of_model(measurements(runs), options.model), options.measured_gpus)
     for (hardware, model), alike in grouped(chosen, lambda m: (m.hardware, m.point["model"])).items():
         try:
-            found += _capacities_of(alike, options)
+            found.append(_capacities_of(alike, options))
         except Unusable as why:
-            refusals.append(f"{model} on {hardware} cannot be sized: {why}. {_remedy(alike, options)}")
+            refusals.append(f"{model} on {hardware} cannot be sized: {why}. {remedy(alike, options)}")
     return found, refusals
 
 
@@ -83,7 +85,7 @@ def _with_gpu_count(found: list[Measurement], gpus: int | None) -> list[Measurem
 
 
 def _capacities_of(alike: list[Measurement], options: Options) -> list[Capacity]:
-    """One for each way in which the model was served: usually one."""
+    """One for each way in which the model was served, the safest first. Usually there is one."""
     server = [m for m in alike if m.point["scenario"] == SERVER]
     if not server:
         measured = " and ".join(dict.fromkeys(m.point["scenario"] for m in alike))
@@ -104,14 +106,11 @@ def _capacities_of(alike: list[Measurement], options: Options) -> list[Capacity]
         Capacity(repeats, warnings=_warnings(repeats, [why for m, why in unusable if m.setup == setup]))
         for setup, repeats in grouped(brackets, lambda found: found.measurement.setup).items()
     ]
-    ways = grouped(series, lambda c: (c.bound, c.setup.unit, c.setup.apart_from(*_VARYING)))
-    offline = scores(
-        [m for m in alike if (m.point["scenario"], m.point["batch_size"]) == (OFFLINE, options.batch_size)]
-    )
-    return [_scaled(_nearest_a_node(way, options), offline, options) for way in ways.values()]
-
-
-_VARYING = ("gpus", "replicas", "bound", "fixed_qps")
+    ways = grouped(series, lambda c: (c.bound, c.setup.unit, c.setup.apart_from(*SAME_WAY)))
+    saturated = scores([m for m in alike if m.point["scenario"] == OFFLINE])
+    offline = [score for score in saturated if (score.setup.batch_size or math.inf) >= options.batch_size]
+    found = [_scaled(_nearest_a_node(way, options), offline, options) for way in ways.values()]
+    return sorted(found, key=lambda c: (not c.setup.gpus, c.safest.passing_qps / c.setup.count * c.scaling))
 
 
 def _warnings(repeats: list[Bracket], failed: list[Unusable]) -> list[str]:
@@ -127,7 +126,8 @@ def _nearest_a_node(series: list[Capacity], options: Options) -> Capacity:
     """Of a sweep, the count that covers a node. Of lower limits for one bound, a real search or else the highest."""
     count = _covering([capacity.setup.count for capacity in series], options.gpus_per_node)
     at_count = [capacity for capacity in series if capacity.setup.count == count]
-    return max(at_count, key=lambda capacity: (capacity.safest.bound is None, capacity.safest.passing_qps))
+    searched = [capacity for capacity in at_count if capacity.safest.bound is None]
+    return (min if searched else max)(searched or at_count, key=lambda capacity: capacity.safest.passing_qps)
 
 
 def _covering(counts: list[int], per_node: int) -> int:
@@ -143,11 +143,11 @@ def _scaled(capacity: Capacity, offline: list[Score], options: Options) -> Capac
     if options.scaling and setup.count == 1:
         scaling, source, reached = options.scaling, "flag", per_node
     elif setup.count < per_node:
-        for sweep in sweeps(served_alike):
+        for sweep in sorted(sweeps(served_alike), key=lambda sweep: -(sweep[0].setup.batch_size or 0)):
             by_count = {score.setup.count: score for score in sweep}
             if setup.count in by_count and (count := _covering(list(by_count), per_node)) > setup.count:
                 scaling = min(1.0, speedup(by_count[count], by_count[setup.count]) or 1.0)
-                source, reached = "measured", count
+                source, reached = "measured", count  # the last to match has the nearest batch size
     warnings = list(capacity.warnings)
     if options.scaling and source != "flag":
         warnings.append(
@@ -164,28 +164,3 @@ def _scaled(capacity: Capacity, offline: list[Score], options: Options) -> Capac
         )
     offline_qps = max(same_count) / options.batch_size if same_count else None
     return Capacity(capacity.repeats, scaling, source, offline_qps, warnings)
-
-
-def _remedy(alike: list[Measurement], options: Options) -> str:
-    last = max(alike, key=lambda m: (m.point["scenario"] == SERVER, m.is_capacity))
-    point, words = last.point, ["fleetmark", "run"]
-    if not last.run.system["embedded"]:
-        words += ["--url", "URL"]
-    if point["mix"]:
-        words += ["--mix", ",".join(f"{part['model']}={part['share']:g}" for part in point["mix"])]
-    else:
-        words += ["--model", point["model"]]
-    words += ["--scenario", SERVER, "--batch-sizes", str(options.batch_size)]
-    # The same bound would fail again, and a model that the user brought states none.
-    failed = point["verdict"] == INVALID and last.is_capacity and not point["errors"]
-    own = point["bound_ms"] if point["bound_source"] == "user" and not failed else None
-    if latency_ms := options.latency_ms or own:
-        words += ["--latency-ms", f"{latency_ms:g}"]
-    elif failed or not (point["bound_ms"] or point["mix"] or point["unit"]):
-        words += ["--latency-ms", "MS"]
-    percentile = options.percentile or (point["percentile"] if point["scenario"] == SERVER else None)
-    if percentile not in (None, 99):
-        words += ["--percentile", f"{percentile:g}"]
-    if point["verdict"] == GENERATOR_LIMITED:
-        words += ["--processes", str(2 * (point["generator"]["workers"] or 1))]
-    return f"Measure it with: {shlex.join(words)}"

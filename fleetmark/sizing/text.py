@@ -122,6 +122,7 @@ def remarks(a: Json) -> list[str]:
         a["duration_s"] and f"{number(a['duration_s'])} s",
     ]
     lines.append(f"Measured: {' · '.join(filter(None, conditions))}")
+    lines += [f"Also measured: {alternative}." for alternative in a["alternatives"]]
     if a["provisional"]:
         lines.append(f"Provisional: {'; '.join(a['provisional'])}.")
     return lines + [f"Warning: {warning}" for warning in a["warnings"]]

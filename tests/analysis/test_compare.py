@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+
+from tests.analysis.made_up import L4, fixed_rate, offline, records, searched
+
+
+@pytest.fixture
+def compare(cli):
+    return lambda *arguments: cli("compare", *arguments, "--format=json").json
+
+
+def test_speed_up_for_each_model_and_their_geometric_mean(cli, saved, monkeypatch, tmp_path):
+    saved(offline(100), offline(10, model="bert"), gpu_name=L4)
+    saved(offline(200), offline(160, model="bert", gpus=2))
+    monkeypatch.chdir(tmp_path)
+    assert cli("compare", "run1", "run0", "--baseline=l4").out.splitlines() == [
+        "Speed-up of run1 [NVIDIA H100 80GB HBM3] over run0 [NVIDIA L4]",
+        "model           scenario  speed-up  change",
+        "resnet50        offline      2.00x  faster",
+        "bert            offline      8.00x  faster",
+        "geometric mean  offline      4.00x  faster",
+        "",
+        "Point by point",
+        "model     scenario  batch  metric           baseline  this  speed-up  change",
+        "resnet50  offline       1  samples/s a GPU       100   200     2.00x  faster",
+        "bert      offline       1  samples/s a GPU      10.0  80.0     8.00x  faster",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("point", "system", "difference"),
+    [
+        ({"bound_ms": 30}, {}, "bound: p99 within 30 ms against p99 within 15 ms"),
+        ({"shapes": {"image": [64, 64, 3]}}, {}, "shapes: image 64x64x3 against image 224x224x3"),
+        ({"precision": "int8"}, {}, "precision: int8 against fp16"),
+        ({"gpus": None}, {}, "served by: unknown against 1 x GPU"),
+        ({}, {"embedded": True}, "server: embedded triton against triton"),
+    ],
+)
+def test_what_is_not_comparable_is_flagged_and_left_out_of_the_mean(
+    compare, saved, point, system, difference
+):
+    tables = compare(saved(searched(100)), saved(searched(200, **point), **system))
+    (row,) = tables["speedups"]
+    assert (row["comparable"], row["differences"], tables["geometric_means"]) == (False, [difference], [])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "change"),
+    [
+        ([offline(100)], [offline(102)], "within noise"),
+        ([offline(100)], [offline(110)], "faster"),
+        ([offline(100), offline(112), offline(95)], [offline(110)], "within noise"),
+        ([searched(100, 105)], [searched(105)], "within noise"),
+        ([searched(100, 105)], [searched(110)], "faster"),
+        ([searched(100, search={"passing_qps": 100, "at_least": True})], [searched(500)], "within noise"),
+        ([fixed_rate(100)], [fixed_rate(100, latency_ms={"p99": 14})], "slower"),
+    ],
+)
+def test_noise_is_not_called_a_change(compare, saved, before, after, change):
+    tables = compare(saved(*before), saved(*after))
+    assert [row["change"] for row in tables["speedups"] + tables["geometric_means"]] == [change] * 2
+
+
+def test_an_unsteady_run_widens_its_own_noise(compare, saved):
+    steady, stalling = records([1] * 1000, 10), records([1] * 500 + [3000] * 200 + [1] * 300, 10)
+    for kept, change in ((steady, "faster"), (stalling, "within noise")):
+        assert (
+            compare(saved(offline(100, records=kept)), saved(offline(110)))["speedups"][0]["change"] == change
+        )
+
+
+def test_a_tail_that_rests_on_few_queries_is_noisy(compare, saved):
+    for queries, change in ((100_000, "slower"), (300, "within noise")):
+        latencies = np.random.default_rng(0).exponential(2.6, queries)
+        before = saved(fixed_rate(100, records=records(latencies, 10)))
+        assert (
+            compare(before, saved(fixed_rate(100, latency_ms={"p99": 13})))["speedups"][0]["change"] == change
+        )
+
+
+def test_one_run_shows_precision_energy_and_scaling(compare, saved):
+    def variant(precision, rate, **changes):
+        return offline(rate, model=f"net_{precision}", network="net", precision=precision, **changes)
+
+    points = [variant("fp32", 100), variant("fp16", 250), variant("int8", 400), variant("fp8", 101)]
+    points += [variant("fp16", rate, gpus=gpus) for gpus, rate in ((2, 500), (4, 900), (8, 1500))]
+    points[0]["server"] = {"energy_j_per_sample": 0.25}
+    tables = compare(saved(*points))
+    gains = [(row["precision"], row["gain"], row["noise"]) for row in tables["precision"]]
+    assert gains == [("fp16", 2.5, False), ("int8", 4, False), ("fp8", 1.01, True)]
+    assert [row["samples_per_joule"] for row in tables["energy"]] == [4]
+    assert {row["count"]: row["efficiency"] for row in tables["scaling"]} == {1: 1, 2: 1, 4: 0.9, 8: 0.75}
+
+
+@pytest.mark.parametrize(
+    ("after", "system", "status"),
+    [
+        ([offline(96)], {}, 0),
+        ([offline(95)], {}, 0),
+        ([offline(94)], {}, 1),
+        ([offline(94)], {"server_version": "2.61"}, 1),
+        ([offline(90), offline(101), offline(89)], {}, 0),
+        ([offline(100, verdict="invalid")], {}, 1),
+        ([offline(50, verdict="generator_limited")], {}, 2),
+        ([offline(50, precision="fp32")], {}, 2),
+        ([offline(50, model="another")], {}, 2),
+    ],
+)
+def test_the_gate_fails_on_a_regression_and_never_passes_unchecked(cli, saved, after, system, status):
+    assert (
+        cli("compare", saved(offline(100)), saved(*after, **system), "--fail-on-regression=5").status
+        == status
+    )
+
+
+def test_the_gate_names_what_it_could_not_check(cli, saved):
+    ran = cli("compare", saved(offline(100), searched(50)), saved(offline(100)), "--fail-on-regression=5")
+    assert ran.status == 0 and "Not checked: resnet50, server, batch 1 (missing)." in ran.err
+
+
+def test_a_slower_concurrency_is_not_taken_for_a_repeat(compare, saved):
+    before = saved(offline(10, key="a-1-0"), offline(100, key="b-1-0"))
+    assert compare(before, saved(offline(50)))["speedups"][0]["change"] == "slower"
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--baseline=A100", "must be one of"),
+        ("--fail-on-regression=nan", "finite"),
+        ("--format=table", "nothing to"),
+    ],
+)
+def test_bad_input_is_refused(cli, saved, flag, message):
+    ran = cli("compare", saved(offline(100)), flag)
+    assert ran.status == 2 and message in ran.err

@@ -1,0 +1,99 @@
+"""Holds sizing and scaling to account on real Triton replicas.
+
+The model sleeps, so replicas do not compete for a core and a busy machine moves their capacity little.
+"""
+
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from fleetmark import api
+from fleetmark.embedded import embedded_triton
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the embedded Triton needs Linux")
+
+SLEEP_S = 0.02
+CONFIG = """
+backend: "python"
+max_batch_size: 1
+input { name: "x" data_type: TYPE_FP32 dims: 1 }
+output { name: "y" data_type: TYPE_FP32 dims: 1 }
+"""
+MODEL = f"""
+import time
+import numpy as np
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        time.sleep({SLEEP_S})
+        return [pb.InferenceResponse([pb.Tensor.from_dlpack("y", np.zeros((1, 1), np.float32))])]
+"""
+SERVER = ["--scenario=server", "--latency-ms=200", "--percentile=90"]
+COMMON = ["--model=sleeper", "--batch-sizes=1", "--warmup=0.2"]
+
+
+@pytest.fixture(scope="module")
+def replicas(tmp_path_factory):
+    """The addresses of that many replicas, started as they are first needed."""
+    repo, urls = tmp_path_factory.mktemp("repo"), []
+    (repo / "sleeper/1").mkdir(parents=True)
+    (repo / "sleeper/config.pbtxt").write_text(CONFIG)
+    (repo / "sleeper/1/model.py").write_text(MODEL)
+    with ExitStack() as stack:
+
+        def start(count):
+            while len(urls) < count:
+                urls.append(stack.enter_context(embedded_triton(repo, gpus=[])).http_url)
+            return ",".join(urls[:count])
+
+        yield start
+
+
+def run(urls, out, *flags):
+    command = [sys.executable, "-m", "fleetmark", "run", f"--url={urls}", f"--out={out}", *COMMON, *flags]
+    subprocess.run(command, check=False)
+    (point,) = api.points(out).to_dicts()
+    return point
+
+
+def test_the_sized_fleet_keeps_the_bound_and_one_replica_under_the_minimum_does_not(replicas, tmp_path):
+    one = tmp_path / "one"
+    capacity_qps = run(replicas(1), one, *SERVER, "--max-qps=100")["passing_qps"]
+    assert 0.4 / SLEEP_S < capacity_qps < 1 / SLEEP_S
+    peak_qps = 2 * capacity_qps
+    sized, bare = (
+        api.size(one, peak_qps=peak_qps, max_utilization=cap)["replicas"].item() for cap in (0.8, 1)
+    )
+    assert (sized, bare) == (3, 2)
+
+    # Queries go to replicas at random, so each sees Poisson arrivals, as the one that was searched did.
+    at_peak = [*SERVER, f"--qps={peak_qps}"]
+    enough = run(replicas(sized), tmp_path / "sized", *at_peak, "--duration=6")
+    assert (enough["replicas"], enough["verdict"]) == (sized, "valid")
+    too_few = run(replicas(bare - 1), tmp_path / "too_few", *at_peak, "--duration=2")
+    assert too_few["verdict"] == "invalid" and too_few["p90_ms"] > 200
+
+
+def test_two_replicas_scale_and_both_ways_to_run_write_a_report(replicas, tmp_path):
+    offline = ["--concurrency=32", "--duration=1.5"]
+    run(replicas(2), tmp_path / "two", "--scenario=offline", *offline)
+    locust = [
+        Path(sys.executable).with_name("locust"),
+        "-f",
+        "loadgen/offline.py",
+        "--headless",
+        *COMMON,
+        *offline,
+    ]
+    subprocess.run([*locust, "-H", replicas(1), f"--out={tmp_path / 'one'}"], cwd=Path(__file__).parents[2])
+
+    one, two = api.compare(tmp_path)["scaling"].to_dicts()
+    assert (one["count"], two["count"], two["unit"]) == (1, 2, "replica")
+    assert two["efficiency"] == pytest.approx(two["value"] / one["value"] / 2)
+    assert 0.6 < two["efficiency"] < 1.6
+    for folder in ("one", "two"):
+        assert "<h1>sleeper</h1>" in (tmp_path / folder / "report.html").read_text()
