@@ -2,7 +2,7 @@
 BIN := .venv/bin
 PLAN ?= scenarios/quick.toml
 
-.PHONY: run export bundle run-bundle test lint linux
+.PHONY: run export bundle run-bundle verify-gpu test lint linux
 
 run: linux .venv/.ready
 	@$(BIN)/fleetmark run $(PLAN)
@@ -19,6 +19,10 @@ bundle: linux .venv/.ready
 
 run-bundle:
 	@dist/bundle/run fleetmark run scenarios/gpu.toml
+
+# Builds, serves and checks one TensorRT engine. URL=localhost:8000 checks the container's. See docs/tensorrt.md.
+verify-gpu: $(if $(URL),,linux) .venv/.ready
+	@$(BIN)/python -m fleetmark.verify_gpu $(if $(MODEL),--model $(MODEL)) $(if $(URL),--url $(URL))
 
 test: .venv/.dev
 	$(BIN)/pytest
