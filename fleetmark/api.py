@@ -16,12 +16,17 @@ from fleetmark.sizing.options import parse_options
 from loadgen.errors import FleetmarkError
 from loadgen.records import COLUMNS
 
-__all__ = ["FleetmarkError", "compare", "points", "probes", "records", "size", "write_report"]
+__all__ = ["FleetmarkError", "compare", "kernels", "points", "probes", "records", "size", "write_report"]
 
 
 def points(*results: Source) -> pl.DataFrame:
     """A row for each point, with the columns of `fleetmark report --format csv`."""
     return frames.points_frame(load_runs(results))
+
+
+def kernels(*results: Source) -> pl.DataFrame:
+    """A row for each measurement of `fleetmark kernels`."""
+    return frames.kernels_frame(load_runs(results))
 
 
 def probes(*results: Source) -> pl.DataFrame:

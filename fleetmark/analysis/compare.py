@@ -5,15 +5,16 @@ from statistics import geometric_mean
 
 from fleetmark.analysis import efficiency
 from fleetmark.analysis.runs import Run
-from fleetmark.analysis.scores import Score, is_noise, scores, speedup
+from fleetmark.analysis.scores import FASTER, MISSING, NEW, NOISE, SLOWER, Score, is_noise, scores, speedup
 from fleetmark.analysis.series import grouped, measurements
 from fleetmark.analysis.sheet import words
+from fleetmark.kernels import comparison as kernels
+from fleetmark.kernels.saved import kernels_in
 from loadgen.errors import FleetmarkError, did_you_mean
 from loadgen.options import SERVER
 from loadgen.results import Json
 from loadgen.verdict import INVALID, VALID
 
-FASTER, SLOWER, NOISE, MISSING, NEW = "faster", "slower", "within noise", "missing", "new"
 # What must match for a speed-up to mean anything, by the name that the user sees.
 WORKLOAD = {
     "bound": "bound",
@@ -41,6 +42,7 @@ COLUMNS: dict[str, Json] = {
     "models": {"run": str, "hardware": str, "network": str, "scenario": str, "speedup": float, "change": str},
     "geometric_means": {"run": str, "scenario": str, "models": int, "speedup": float, "change": str},
     **efficiency.COLUMNS,
+    **kernels.COLUMNS,
 }
 
 
@@ -52,7 +54,7 @@ class Side:
     @property
     def hardware(self) -> str:
         named = (m.hardware for m in measurements(self.runs) if m.hardware != m.run.name)
-        return ", ".join(dict.fromkeys(named))
+        return ", ".join(dict.fromkeys([*named, *(each.hardware for each in kernels_in(self.runs))]))
 
 
 @dataclass(frozen=True)
@@ -72,18 +74,19 @@ class Comparison:
     @property
     def checked(self) -> list[Json]:
         """The points on which a regression would show."""
-        rows = self.tables["speedups"]
-        return [
-            r for r in rows if r["same_workload"] and r["baseline"] and (r["value"] or r["change"] == INVALID)
-        ]
+        rows = [row for row in self.tables["speedups"] if row["same_workload"]] + self.tables["kernels"]
+        return [r for r in rows if r["baseline"] and (r["value"] or r["change"] == INVALID)]
 
 
 def compare(runs: list[Run], baseline: str | None = None) -> Comparison:
-    base, others = _sides(runs, baseline)
+    served = [run for run in runs if run.points or not kernels_in([run])]
+    base, others = _sides(served if served and baseline is None else runs, baseline)
+    others = [side for side in others if set(side.runs) & set(served)]
     before = scores(measurements(base.runs))
     rows = [row for side in others for row in _speedups(side, before)]
     models = _means([row for row in rows if row["comparable"] and row["speedup"]], "hardware", "network")
     tables = {"speedups": rows, "models": models, "geometric_means": _means(models)}
+    tables |= kernels.kernel_speedups(runs, base.runs)
     return Comparison(base, others, tables | efficiency.tables(scores(measurements(runs))))
 
 

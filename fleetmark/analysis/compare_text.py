@@ -24,6 +24,8 @@ def comparison_tables(comparison: Comparison) -> list[Table]:
 
 
 def label(row: Json) -> str:
+    if "kind" in row:
+        return " ".join(filter(None, (row["kind"], row["name"], row["precision"])))
     batch = f", batch {row['batch_size']}" if row["batch_size"] else ""
     return f"{row['model']}, {row['scenario']}{batch}"
 

@@ -8,6 +8,9 @@ import polars as pl
 
 from fleetmark.analysis import schema
 from fleetmark.analysis.runs import Run
+from fleetmark.kernels import limits
+from fleetmark.kernels.rows import ROW
+from fleetmark.kernels.saved import kernels_in
 from loadgen.results import Json
 
 DTYPES = {str: pl.String, int: pl.Int64, float: pl.Float64, bool: pl.Boolean}
@@ -19,13 +22,26 @@ Cell = tuple[str, type, Any]
 
 def points_frame(runs: list[Run]) -> pl.DataFrame:
     shape = {"run": str, "point": int} | schema.POINT | schema.SYSTEM | {"created": str, "imported": str}
+    measured = kernels_in(runs)
+
+    def limit(run: Run, point: Json) -> Json:
+        found = limits.diagnose(run, point, measured)
+        return found.cells if found else dict.fromkeys(limits.COLUMNS)
+
     return frame(
         [
-            run.summary | run.system | point | {"run": run.name, "point": number}
+            run.summary | run.system | point | {"run": run.name, "point": number} | limit(run, point)
             for run in runs
             for number, point in enumerate(run.points)
         ],
-        shape,
+        shape | limits.COLUMNS,
+    )
+
+
+def kernels_frame(runs: list[Run]) -> pl.DataFrame:
+    return frame(
+        [row | {"run": k.run.name, "hardware": k.hardware} for k in kernels_in(runs) for row in k.rows],
+        {"run": str, "hardware": str} | ROW,
     )
 
 

@@ -13,6 +13,7 @@ from loadgen.records import Records
 from loadgen.status import OK
 from loadgen.verdict import GENERATOR_LIMITED, INVALID, VALID
 
+FASTER, SLOWER, NOISE, MISSING, NEW = "faster", "slower", "within noise", "missing", "new"
 LEAST_NOISE = 0.015  # either way, so that a change of under 3% is never called one
 WINDOWS, STUDENT_T = 10, 2.262  # 95% for ten windows
 Interval = tuple[float, float]

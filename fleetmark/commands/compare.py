@@ -29,10 +29,11 @@ def main(args: argparse.Namespace) -> int:
     from fleetmark.analysis.compare import compare
     from fleetmark.analysis.compare_text import comparison_tables
     from fleetmark.analysis.runs import load_runs
+    from fleetmark.kernels.comparison import kernel_tables
 
     percent = _percent(args.fail_on_regression)
     comparison = compare(load_runs(args.results), args.baseline)
-    blocks = [table.as_text() for table in comparison_tables(comparison)]
+    blocks = [table.as_text() for table in comparison_tables(comparison) + kernel_tables(comparison.tables)]
     if not blocks:
         raise FleetmarkError(
             "there is nothing to compare. Name two runs, or one that has several precisions or GPU counts."

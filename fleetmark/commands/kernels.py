@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from fleetmark.analysis.runs import load_runs
+    from fleetmark.commands.report import write_after_run
     from fleetmark.embedded.host import choose_gpus
     from fleetmark.kernels import rows
     from fleetmark.kernels.plan import plan_tasks
@@ -82,6 +83,7 @@ def main(args: argparse.Namespace) -> int:
     print(file=sys.stderr)
     print(format_kernels(kernels), flush=True)
     print(f"Results are in {folder}", file=sys.stderr)
+    write_after_run(folder)
     statuses = {row["status"] for row in kernels.rows}
     return (
         EXIT_INVALID

@@ -71,21 +71,28 @@ def write_after_run(folder: Path) -> None:
 
 def _render(runs: list["Run"], format_name: str, options: Options | None) -> bytes:
     if format_name == "table":
-        return ("\n\n".join(_as_text(run, titled=len(runs) > 1) for run in runs) + "\n").encode()
+        return ("\n\n".join(_as_text(run, runs) for run in runs) + "\n").encode()
     if format_name == "html":
         from fleetmark.html.page import render
         from fleetmark.sizing.answer import size
 
         return render(runs, size(runs, options) if options else None)
-    from fleetmark.analysis.frames import points_frame
+    from fleetmark.analysis.frames import kernels_frame, points_frame
     from fleetmark.analysis.output import encode
+    from fleetmark.kernels.saved import kernels_in
 
-    return encode(points_frame(runs), format_name)
+    only_kernels = kernels_in(runs) and not any(run.points for run in runs)
+    return encode(kernels_frame(runs) if only_kernels else points_frame(runs), format_name)
 
 
-def _as_text(run: "Run", titled: bool) -> str:
+def _as_text(run: "Run", runs: list["Run"]) -> str:
+    from fleetmark.kernels.limit_table import limit_tables
+    from fleetmark.kernels.saved import kernels_in
+    from fleetmark.kernels.table import format_kernels
     from loadgen.table import format_summary
 
-    blocks = [format_summary(run.summary)]
+    blocks = [format_summary(run.summary), *(t.as_text() for t in limit_tables(run, kernels_in(runs)))]
+    # Beside points, the ceilings are what matters, and hundreds of kernels would scroll the points away.
+    blocks += [format_kernels(each, brief=any(r.points for r in runs)) for each in kernels_in([run])]
     body = "\n\n".join(filter(None, blocks)) or "This run has no points."
-    return f"== {printable(run.name)}\n{body}" if titled else body
+    return f"== {printable(run.name)}\n{body}" if len(runs) > 1 else body

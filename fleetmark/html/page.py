@@ -12,6 +12,7 @@ from fleetmark.analysis.output import Table
 from fleetmark.analysis.runs import Run
 from fleetmark.analysis.series import Measurement, grouped, measurements
 from fleetmark.html import record_charts, summary_charts
+from fleetmark.html.kernel_sections import kernel_sections, limit_sections
 from fleetmark.html.overview import capacity_section, fleet_section
 from fleetmark.html.parts import Chart, Section
 from fleetmark.sizing.answer import Sizing
@@ -59,9 +60,9 @@ def sections(runs: list[Run], sizing: Sizing | None) -> list[Section]:
     parts = [fleet_section(sizing)] if sizing else []
     if found:
         parts.append(capacity_section(found, sized=bool(sizing)))
-    parts += _comparison_sections(runs)
+    parts += limit_sections(runs) + _comparison_sections(runs)
     parts += [_model_section(alike, len(runs) > 1) for alike in grouped(found, _model_in_run).values()]
-    return [*parts, _method_section(runs)]
+    return [*parts, *kernel_sections(runs), _method_section(runs)]
 
 
 def _model_in_run(measurement: Measurement) -> tuple[Run, str]:
@@ -117,7 +118,7 @@ def _method_section(runs: list[Run]) -> Section:
         for title, rows in (("Systems", systems), ("Models", models))
         if rows
     ]
-    return Section("How it was measured", blocks=[*tables], notes=list(METHOD))
+    return Section("How it was measured", blocks=[*tables], notes=list(METHOD) if models else [])
 
 
 def _joined(*parts: object, mark: str = " ") -> str:

@@ -131,7 +131,6 @@ class AllReduce:
 
 Problem = Gemm | Convolution | Recurrent | Copy | AllReduce
 KINDS = (Matrix.kind, Copy.kind, Gemm.kind, Convolution.kind, Recurrent.kind, AllReduce.kind)
-DEEPBENCH_KINDS = (Gemm.kind, Convolution.kind, Recurrent.kind)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fleetmark.analysis.runs import Run
+from fleetmark.analysis.sheet import words
 from fleetmark.kernels.problems import Copy, Matrix
 from fleetmark.kernels.rows import OK, Json, key_of
 
@@ -36,6 +37,20 @@ class Kernels:
     @cached_property
     def timed(self) -> list[Json]:
         return [row for row in self.rows if row["status"] == OK and row["time_ms"] and rate_of(row)]
+
+    @cached_property
+    def ceilings(self) -> int:
+        return sum(row["kind"] in (Matrix.kind, Copy.kind) for row in self.timed)
+
+    def is_hardware_of(self, run: Run, point: Json) -> bool:
+        """The embedded server names its GPU in full. Other runs have what was typed, such as H100, or nothing."""
+        ours, theirs = self.run.system, run.system
+        if point["device"] != self.section["device"]:
+            return False
+        if self.on_gpu:
+            card, named = (set(words(system["gpu_name"] or "")) for system in (ours, theirs))
+            return named == card if theirs["embedded"] else named <= card
+        return all(ours[key] == theirs[key] for key in ("cpu", "cpu_cores"))
 
     def peak_tflops(self, precision: str | None) -> float | None:
         peaks = [row["tflops"] for row in self.timed if key_of(row)[::2] == (Matrix.kind, precision)]

@@ -1,40 +1,36 @@
 """Kernels as tables: the ceilings first, then every problem, then what was not measured and why."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
 from statistics import geometric_mean
 
-from fleetmark.analysis.output import grid
+from fleetmark.analysis.output import Table
 from fleetmark.kernels.problems import AllReduce, Convolution, Copy, Gemm, Matrix, Recurrent
 from fleetmark.kernels.rows import OK, Json
 from fleetmark.kernels.saved import Kernels, rate_of
 from loadgen.table import number
 from loadgen.textfile import printable
 
-TITLES = {Gemm.kind: "GEMM", Convolution.kind: "Convolution", Recurrent.kind: "Recurrent layer"}
-TEXT_COLUMNS = ("problem", "problems", "kind", "precision", "copy", "status", "reason")
+DEEPBENCH_TITLES = {Gemm.kind: "GEMM", Convolution.kind: "Convolution", Recurrent.kind: "Recurrent layer"}
+WORDS = ("problem", "kind", "precision", "copy", "status", "reason", "metric", "change")
 CREDIT = "The problem sizes are those of Baidu Research's DeepBench."
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    rows: list[dict[str, str]]
-    notes: list[str] = field(default_factory=list)
+def format_kernels(kernels: Kernels, brief: bool = False) -> str:
+    tables = [table.as_text() for table in (_ceilings if brief else tables_of)(kernels) if table.rows]
+    return "\n\n".join([printable(heading(kernels)), *tables, closing_words(kernels)])
 
 
-def format_kernels(kernels: Kernels) -> str:
-    tables = [*ceiling_tables(kernels), *problem_tables(kernels)]
-    return "\n\n".join([printable(heading(kernels)), *format_tables(tables), *closing_words(kernels)])
-
-
-def format_tables(tables: Iterable[Table]) -> list[str]:
-    return [
-        "\n".join([printable(table.title), *grid(table.rows, TEXT_COLUMNS), *map(printable, table.notes)])
-        for table in tables
-        if table.rows
+def tables_of(kernels: Kernels) -> list[Table]:
+    tables = [
+        *_ceilings(kernels),
+        *(
+            Table(title, _by_problem(_of_kind(kernels.rows, kind)), WORDS)
+            for kind, title in DEEPBENCH_TITLES.items()
+        ),
+        _all_reduce(_of_kind(kernels.timed, AllReduce.kind)),
+        _not_measured(kernels.rows),
     ]
+    return [table for table in tables if table.rows]
 
 
 def heading(kernels: Kernels) -> str:
@@ -43,15 +39,15 @@ def heading(kernels: Kernels) -> str:
     return " · ".join([kernels.hardware, *(f"{names[k]} {versions[k]}" for k in names if versions[k])])
 
 
-def closing_words(kernels: Kernels) -> list[str]:
+def closing_words(kernels: Kernels) -> str:
     done, planned = len(kernels.rows), kernels.section["planned"] or 0
     words = f"{len(kernels.timed):,} of {max(done, planned):,} measurements were timed and matched their reference."
     if done < planned:
         words += " The run was interrupted: `fleetmark kernels --resume` finishes it."
-    return [f"{words} {CREDIT}"]
+    return f"{words} {CREDIT}"
 
 
-def ceiling_tables(kernels: Kernels) -> list[Table]:
+def _ceilings(kernels: Kernels) -> list[Table]:
     peaks = [
         {
             "precision": row["precision"] or "-",
@@ -66,8 +62,8 @@ def ceiling_tables(kernels: Kernels) -> list[Table]:
     ]
     rates: dict[tuple[str, str], list[float]] = defaultdict(list)
     for row in kernels.timed:
-        if row["kind"] in TITLES:
-            rates[TITLES[row["kind"]], row["precision"] or "-"].append(rate_of(row))
+        if row["kind"] in DEEPBENCH_TITLES:
+            rates[DEEPBENCH_TITLES[row["kind"]], row["precision"] or "-"].append(rate_of(row))
     overview = [
         {
             "kind": kind,
@@ -80,15 +76,10 @@ def ceiling_tables(kernels: Kernels) -> list[Table]:
         for (kind, precision), values in rates.items()
     ]
     return [
-        Table("Peak matrix rate", peaks),
-        Table("Bandwidth", copies),
-        Table("DeepBench, TFLOP/s", overview),
+        Table("Peak matrix rate", peaks, WORDS),
+        Table("Bandwidth", copies, WORDS),
+        Table("DeepBench, TFLOP/s", overview, WORDS),
     ]
-
-
-def problem_tables(kernels: Kernels) -> list[Table]:
-    tables = [Table(title, _by_problem(_of_kind(kernels.rows, kind))) for kind, title in TITLES.items()]
-    return [*tables, _all_reduce(_of_kind(kernels.timed, AllReduce.kind)), _not_measured(kernels.rows)]
 
 
 def _of_kind(rows: list[Json], kind: str) -> list[Json]:
@@ -111,7 +102,7 @@ def _all_reduce(rows: list[Json]) -> Table:
     lines = [{"problem": r["name"], "ms": number(r["time_ms"]), "GB/s": number(r["gb_per_s"])} for r in rows]
     on_cpu = any(row["name"].startswith("gloo") for row in rows)
     note = "Gloo ran over CPU processes, so these say nothing of the links between GPUs. NCCL needs two GPUs."
-    return Table("All-reduce of FP32 values", lines, [note] if on_cpu else [])
+    return Table("All-reduce of FP32 values", lines, WORDS, [note] if on_cpu else [])
 
 
 def _not_measured(rows: list[Json]) -> Table:
@@ -126,4 +117,4 @@ def _not_measured(rows: list[Json]) -> Table:
         for row in rows
         if row["status"] != OK
     ]
-    return Table("Not measured", lines)
+    return Table("Not measured", lines, WORDS)

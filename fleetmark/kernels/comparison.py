@@ -1,0 +1,106 @@
+"""Sets cards side by side, kernel by kernel."""
+
+from statistics import geometric_mean
+
+from fleetmark.analysis.output import Table
+from fleetmark.analysis.runs import Run
+from fleetmark.analysis.scores import FASTER, LEAST_NOISE, MISSING, NEW, NOISE, SLOWER
+from fleetmark.analysis.series import grouped
+from fleetmark.kernels.problems import KINDS
+from fleetmark.kernels.rows import FAULTS, Json, key_of
+from fleetmark.kernels.saved import Kernels, kernels_in, rate_of
+from fleetmark.kernels.table import DEEPBENCH_TITLES, WORDS
+from loadgen.table import number
+from loadgen.verdict import INVALID
+
+_SIDES = ("run", "hardware", "baseline_run", "baseline_hardware")
+COLUMNS: dict[str, Json] = {
+    "kernels": {
+        **dict.fromkeys((*_SIDES, "kind", "name", "precision", "metric"), str),
+        **dict.fromkeys(("baseline", "value", "speedup"), float),
+        "change": str,
+    },
+    "kernel_means": {
+        **dict.fromkeys((*_SIDES, "kind", "precision"), str),
+        "kernels": int,
+        **dict.fromkeys(("speedup", "lowest", "highest"), float),
+    },
+}
+
+
+def kernel_speedups(runs: list[Run], baselines: list[Run]) -> dict[str, list[Json]]:
+    """The baseline is the first of `baselines` that holds kernels, or else the first of `runs`."""
+    measured = kernels_in(runs)
+    base = next(iter([each for each in measured if each.run in baselines] or measured), None)
+    rows = [row for other in measured if base and other is not base for row in _pairs(base, other)]
+    timed = (row for row in rows if row["speedup"] and row["kind"] in DEEPBENCH_TITLES)
+    names = (*_SIDES, "kind", "precision")
+    means = []
+    for key, alike in grouped(timed, lambda row: tuple(row[name] for name in names)).items():
+        ratios = [row["speedup"] for row in alike]
+        figures = {"speedup": geometric_mean(ratios), "lowest": min(ratios), "highest": max(ratios)}
+        means.append(dict(zip(names, key, strict=True)) | {"kernels": len(ratios)} | figures)
+    return {"kernels": rows, "kernel_means": means}
+
+
+def _pairs(base: Kernels, other: Kernels) -> list[Json]:
+    """A problem that DeepBench has twice counts once."""
+    before, now = ({key_of(row): row for row in side.timed} for side in (base, other))
+    faulty = {key_of(row) for row in other.rows if row["status"] in FAULTS}
+    sides = dict(zip(_SIDES, (other.run.name, other.hardware, base.run.name, base.hardware), strict=True))
+    rows = []
+    for key, either in (before | now).items():
+        old, new = before.get(key), now.get(key)
+        if old and new:
+            speedup = rate_of(new) / rate_of(old)
+            noise = sum(max(row["spread"] or 0, LEAST_NOISE) for row in (old, new))
+            change = NOISE if max(speedup, 1 / speedup) <= 1 + noise else FASTER if speedup > 1 else SLOWER
+        else:
+            speedup, change = None, NEW if new else INVALID if key in faulty else MISSING
+        labels = dict(zip(("kind", "name", "precision"), key, strict=True))
+        figures = {"baseline": old and rate_of(old), "value": new and rate_of(new), "speedup": speedup}
+        metric = "TFLOP/s" if either["tflops"] else "GB/s"
+        rows.append(sides | labels | {"metric": metric} | figures | {"change": change})
+    return sorted(rows, key=lambda row: (*KINDS, row["kind"]).index(row["kind"]))
+
+
+def kernel_tables(speedups: dict[str, list[Json]]) -> list[Table]:
+    """For each card: the means of each kind, then every kernel that both sides have."""
+    tables = []
+    for run, rows in grouped(speedups["kernels"], lambda row: row["run"]).items():
+        sides = "{run} [{hardware}] over {baseline_run} [{baseline_hardware}]".format_map(rows[0])
+        means = [_mean_row(row) for row in speedups["kernel_means"] if row["run"] == run]
+        both = [_kernel_row(row) for row in rows if row["change"] not in (NEW, MISSING)]
+        alone = {change: sum(row["change"] == change for row in rows) for change in (MISSING, NEW)}
+        note = f"Left out: {alone[MISSING]} timed only in the baseline, and {alone[NEW]} only in {run}."
+        if means:
+            tables.append(Table(f"Kernel speed-up of {sides}", means, WORDS))
+        title = "Kernel by kernel" if means else f"Kernels of {sides}"
+        tables.append(Table(title, both, WORDS, [note] if any(alone.values()) else []))
+    return tables
+
+
+def _times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{number(ratio)}x"
+
+
+def _mean_row(row: Json) -> dict[str, str]:
+    figures = {"lowest": "lowest", "geometric mean": "speedup", "highest": "highest"}
+    return {
+        "kind": DEEPBENCH_TITLES[row["kind"]],
+        "precision": row["precision"] or "-",
+        "kernels": str(row["kernels"]),
+    } | {title: _times(row[key]) for title, key in figures.items()}
+
+
+def _kernel_row(row: Json) -> dict[str, str]:
+    return {
+        "kind": row["kind"],
+        "problem": row["name"],
+        "precision": row["precision"] or "-",
+        "metric": row["metric"],
+        "baseline": number(row["baseline"]),
+        "this": number(row["value"]),
+        "speed-up": _times(row["speedup"]),
+        "change": row["change"],
+    }

@@ -1,0 +1,70 @@
+"""The likely limit of each point of a run, as tables."""
+
+from fleetmark.analysis.output import Table
+from fleetmark.analysis.runs import Run
+from fleetmark.analysis.series import grouped
+from fleetmark.kernels.limits import Diagnosis, diagnose, percent
+from fleetmark.kernels.rows import Json
+from fleetmark.kernels.saved import Kernels
+from loadgen.table import number
+
+WORDS = ("model", "scenario", "transport", "likely limit")
+
+
+def limit_tables(run: Run, measured: list[Kernels]) -> list[Table]:
+    if not measured:
+        return []
+    pairs = [(point, diagnose(run, point, measured)) for point in run.points]
+    known = [(point, found) for point, found in pairs if found]
+    tables = []
+    for kernels, alike in grouped(known, lambda pair: pair[1].kernels).items():
+        notes = [f"{_label(point)}: {found.evidence}" for point, found in alike if found.evidence]
+        if kernels.on_gpu and not run.system["gpu_name"]:
+            notes.append("Note: the run does not name its GPU (--gpu-name), and this card was taken for it.")
+        notes += dict.fromkeys(_why_no_share(*pair) for pair in alike if pair[1].shares.matrix is None)
+        title = f"Likely limits, against the ceilings of {kernels.hardware} in {kernels.run.name}"
+        tables.append(Table(title, [_row(*pair) for pair in alike], WORDS, notes))
+    if others := [point for point, found in pairs if not found]:
+        names = {"gpu": run.system["gpu_name"] or "a GPU", "cpu": f"a CPU ({run.system['cpu'] or 'unknown'})"}
+        served = " and ".join(
+            dict.fromkeys(names.get(point["device"], "an unknown device") for point in others)
+        )
+        given = ", ".join(dict.fromkeys(kernels.hardware for kernels in measured))
+        note = (
+            f"{len(others)} of the points ran on {served}, and the ceilings are those of {given}. "
+            "Run `fleetmark kernels` on the server's hardware."
+        )
+        tables.append(Table("No likely limit", [], notes=[note]))
+    return tables
+
+
+def _why_no_share(point: Json, found: Diagnosis) -> str:
+    if not (point["flops_per_sample"] and point["precision"]):
+        why = f"{point['model']} does not state its operations and precision"
+    elif not found.kernels.peak_tflops(found.shares.precision):
+        why = f"the peak of {point['precision']} was not measured (`fleetmark kernels --precision`)"
+    else:
+        why = "the run does not say how many GPUs or replicas served (--gpu-count, --metrics-url)"
+    return f"Note: there is no share of the matrix rate where {why}."
+
+
+def _transport(point: Json) -> str:
+    return f"{point['shared_memory']} shared memory" if point["shared_memory"] else point["transport"] or "-"
+
+
+def _label(point: Json) -> str:
+    return f"{point['model']}, {point['scenario']}, batch {point['batch_size'] or '-'}, {_transport(point)}"
+
+
+def _row(point: Json, found: Diagnosis) -> dict[str, str]:
+    return {
+        "model": point["model"],
+        "scenario": point["scenario"],
+        "batch": str(point["batch_size"] or "-"),
+        "transport": _transport(point),
+        "TFLOP/s": number(found.shares.tflops) if (found.shares.tflops or 1) >= 0.001 else "<0.001",
+        "of matrix rate": percent(found.shares.matrix),
+        "of memory": percent(found.shares.memory),
+        "of PCIe": percent(found.shares.bus),
+        "likely limit": found.limit,
+    }

@@ -1,0 +1,127 @@
+"""How much of each ceiling a point used, and where its queries spent their time. None is unknown."""
+
+import math
+from dataclasses import dataclass
+
+from fleetmark.kernels import problems
+from fleetmark.kernels.rows import Json
+from fleetmark.kernels.saved import Kernels
+
+BYTES_A_WEIGHT = {"fp32": 4, "fp16": 2, "int8": 1, "fp8": 1}
+JOINED = 1.25  # an executed batch this much larger than the query's was made by the batcher
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Rates are those of one GPU, and shares run from 0 to 1."""
+
+    precision: str | None  # of the peak that applies
+    executions_per_s: float | None
+    tflops: float | None
+    matrix: float | None
+    weights_gb_per_s: float | None
+    memory: float | None
+    bus_gb_per_s: float | None  # in the busier direction
+    bus: float | None
+    pageable_bus: float | None  # the same traffic, against the bandwidth from memory that is not pinned
+    bare: float | None
+    utilization: float | None
+
+    @property
+    def roofline(self) -> float | None:
+        """The share of the nearer of the device's two ceilings. The weights alone would understate it."""
+        return None if self.matrix is None else _largest(self.matrix, self.memory)
+
+    @property
+    def busy(self) -> float | None:
+        """The share of the time in which the device worked. Each sign of it can only understate it."""
+        observed = _largest(self.bare, self.utilization)
+        return None if observed is None else _largest(observed, self.roofline)
+
+    def ms_an_execution(self, share: float | None) -> float | None:
+        return _product(_ratio(share, self.executions_per_s), 1e3)
+
+
+@dataclass(frozen=True)
+class Times:
+    """The parts of the mean latency."""
+
+    outside_ms: float  # the network, and the protocol's work at both ends
+    queue_ms: float
+    copy_ms: float
+    model_ms: float
+
+    @property
+    def total_ms(self) -> float:
+        return self.outside_ms + self.queue_ms + self.copy_ms + self.model_ms
+
+
+def shares_of(point: Json, kernels: Kernels) -> Shares:
+    devices = point["gpus"] if kernels.on_gpu else point["replicas"]
+    batch_size = point["batch_size"] or 1
+    executed = point["server"]["executed_batch_size"] or batch_size
+    samples_per_s = _ratio(point["samples_per_s"], devices)
+    executions_per_s = _ratio(samples_per_s, executed)
+    precision = _peak_precision(point, kernels)
+    tflops = _product(point["flops_per_sample"], samples_per_s, 1e-12)
+    weights = _product(_weight_bytes_read(point), executions_per_s, 1e-9)
+    over_the_bus = kernels.on_gpu and point["shared_memory"] != "cuda"
+    qps = _ratio(point["qps"], devices) if over_the_bus else None
+    up, down = (_product(point[key], qps, 1e-9) for key in ("request_bytes", "response_bytes"))
+
+    def bus_share(upload: str, download: str) -> float | None:
+        return _largest(_ratio(up, kernels.gb_per_s(upload)), _ratio(down, kernels.gb_per_s(download)))
+
+    # The bare speed is for the query's batch size, and says little once the batcher has joined queries.
+    bare_samples_per_s = point["bare_samples_per_s"] if executed <= JOINED * batch_size else None
+    return Shares(
+        precision=precision,
+        executions_per_s=executions_per_s,
+        tflops=tflops,
+        matrix=_ratio(tflops, kernels.peak_tflops(precision)),
+        weights_gb_per_s=weights,
+        memory=_ratio(weights, kernels.gb_per_s(problems.DEVICE_MEMORY)),
+        bus_gb_per_s=_largest(up, down),
+        bus=bus_share(problems.UPLOAD_PINNED, problems.DOWNLOAD_PINNED),
+        pageable_bus=bus_share(problems.UPLOAD_PAGEABLE, problems.DOWNLOAD_PAGEABLE),
+        bare=_ratio(point["samples_per_s"], bare_samples_per_s),
+        utilization=point["server"]["gpu_utilization"],
+    )
+
+
+def times_of(point: Json) -> Times | None:
+    server, mean_ms = point["server"], point["latency_ms"]["mean"]
+    if not mean_ms or server["compute_infer_ms"] is None:
+        return None
+    copy_ms = (server["compute_input_ms"] or 0) + (server["compute_output_ms"] or 0)
+    inside = (server["queue_ms"] or 0, copy_ms, server["compute_infer_ms"])
+    return Times(max(0, mean_ms - sum(inside)), *inside)
+
+
+def _peak_precision(point: Json, kernels: Kernels) -> str | None:
+    """ONNX Runtime and TensorRT use TF32 unless told not to, so that is taken where the server does not say."""
+    if point["precision"] == "fp32" and point["tf32"] is not False and kernels.peak_tflops("tf32"):
+        return "tf32"
+    return point["precision"]
+
+
+def _weight_bytes_read(point: Json) -> float | None:
+    """By one execution. Activations are left out, because no result records their size."""
+    steps = (point["settings"] or {}).get("decode_steps")
+    read = _product(point["weight_bytes"], steps if isinstance(steps, int) and 0 < steps < 2**31 else 1)
+    # A weight that is read takes part in a multiply-add for each sample. That leaves out embedding tables.
+    most = _product(point["flops_per_sample"], BYTES_A_WEIGHT.get(point["precision"]), 0.5)
+    return None if read is None or most is None else min(read, most)
+
+
+def _ratio(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part is not None and whole else None
+
+
+def _product(*factors: float | None) -> float | None:
+    known = [factor for factor in factors if factor is not None]
+    return math.prod(known) if len(known) == len(factors) else None
+
+
+def _largest(*values: float | None) -> float | None:
+    return max((value for value in values if value is not None), default=None)
