@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from argparse import Namespace
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,8 @@ from loadgen.plan import STEPS_VARIABLE, Step, load_steps, make_steps
 from loadgen.run import check_steps, run_steps
 from loadgen.table import format_summary
 
+DEFAULT_HOST = "localhost:8000"
+
 
 class Director:
     def __init__(self, environment: Environment, scenario: str) -> None:
@@ -32,11 +35,13 @@ class Director:
         self.points: list[Json] = []
         self.status = ""  # for the web UI
 
-    def steps(self, flags: object, host: str | None) -> list[Step]:
+    def steps(self, flags: Namespace, host: str | None) -> list[Step]:
         if handed_over := os.environ.get(STEPS_VARIABLE):
             return load_steps(handed_over)
-        values = flag_values(flags, locust=True) | (parse_values({"url": host}) if host else {})  # type: ignore[arg-type]
-        return make_steps(getattr(flags, "plan", "") or None, values, self._scenario)
+        values = flag_values(flags, locust=True)
+        if host and host != DEFAULT_HOST:  # else the plan's URL, or Triton's port for the protocol
+            values |= parse_values({"url": host})
+        return make_steps(flags.plan or None, values, self._scenario)
 
     def start(self) -> None:
         self._environment.process_exit_code = EXIT_INTERRUPTED  # until the run says otherwise

@@ -13,7 +13,7 @@ from locust.web import WebUI
 
 from loadgen.errors import EXIT_INTERRUPTED
 from loadgen.locust_app.agent import Agent, FleetmarkUser
-from loadgen.locust_app.director import Director, UntilMeasured
+from loadgen.locust_app.director import DEFAULT_HOST, Director, UntilMeasured
 from loadgen.locust_app.web import extend_web_ui
 from loadgen.options import OFFLINE, add_flags
 
@@ -32,9 +32,7 @@ def _scenario() -> str:
 @events.init_command_line_parser.add_listener
 def _add_flags(parser: Any) -> None:
     add_flags(parser, locust=True, scenario=_scenario())
-    parser.set_defaults(
-        host="localhost:8000" if "--plan" not in " ".join(sys.argv) else None, only_summary=True
-    )
+    parser.set_defaults(host=DEFAULT_HOST, only_summary=True)
 
 
 @events.init.add_listener
@@ -61,5 +59,7 @@ def _init(environment: Environment, web_ui: WebUI | None = None, **_: Any) -> No
         code = environment.process_exit_code
         sys.exit(0 if isinstance(runner, WorkerRunner) else EXIT_INTERRUPTED if code is None else code)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        gevent.signal_handler(number, interrupt)
+    gevent.signal_handler(signal.SIGINT, interrupt)
+    if options.headless and not isinstance(runner, WorkerRunner):
+        # Locust's own handler comes too late here: it is installed after a headless shape has ended.
+        gevent.signal_handler(signal.SIGTERM, interrupt)
