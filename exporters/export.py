@@ -124,7 +124,8 @@ def _write_onnx(variant: Variant, source: Network, version_dir: Path) -> tuple[R
         samples = variant.calibration_samples()
         origin = "synthetic" if variant.user_samples is None else "user"
         progress(variant.name, f"calibrating on {len(samples)} {origin} samples")
-        int8.quantise(model, samples, scratch=version_dir, weight_bits=weight_bits)
+        skip_after = getattr(source.config, "unquantised_after", ())
+        int8.quantise(model, samples, scratch=version_dir, weight_bits=weight_bits, skip_after=skip_after)
         facts["calibration"] = {"samples": len(samples), "source": origin}
     else:
         model = onnx_trace.to_onnx(source.in_precision(variant.precision))

@@ -21,10 +21,25 @@ MIN_CHANNELS = 9
 SMOOTHING = 0.7
 
 
-def quantise(model: ir.Model, samples: Iterable[Arrays], *, scratch: Path, weight_bits: int) -> None:
-    """Quantise each convolution and linear layer: weights for each output channel, inputs as a whole."""
+def quantise(
+    model: ir.Model,
+    samples: Iterable[Arrays],
+    *,
+    scratch: Path,
+    weight_bits: int,
+    skip_after: Collection[str] = (),
+) -> None:
+    """Quantise each convolution and linear layer: weights for each output channel, inputs as a whole.
+
+    A layer that reads from one of the operators in `skip_after` is left alone.
+    """
     graph = model.graph
-    layers = {node: axis for node in graph if (axis := _output_channel_axis(node)) is not None}
+    skipped = {user for node in graph if node.op_type in skip_after for user in node.successors()}
+    layers = {
+        node: axis
+        for node in graph
+        if node not in skipped and (axis := _output_channel_axis(node)) is not None
+    }
     uses = [(node, 0) for node in layers] + [(node, 1) for node in graph if _is_residual_sum(node, layers)]
     peaks = _peaks(model, list(dict.fromkeys(_input(*use) for use in uses)), samples, scratch)
 

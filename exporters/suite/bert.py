@@ -25,10 +25,12 @@ class Config:
     vocabulary: int = 30522
     positions: int = 512
     sequence_length: int = MLPERF_SEQUENCE_LENGTH
+    unquantised_after: tuple[str, ...] = ()  # in INT8, layers that read these ONNX operators stay floating
 
 
 VARIANTS = {
-    "bert_base": Config(12, 768, 12, "google-bert/bert-base-uncased"),
+    # Quantising what follows GELU would more than double this checkpoint's INT8 error.
+    "bert_base": Config(12, 768, 12, "google-bert/bert-base-uncased", unquantised_after=("Gelu",)),
     "bert_large": Config(24, 1024, 16, "google-bert/bert-large-uncased-whole-word-masking-finetuned-squad"),
 }
 

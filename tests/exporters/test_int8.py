@@ -18,7 +18,7 @@ def plan(name, calibration):
 
 
 @pytest.mark.parametrize(
-    ("name", "operator", "count"), [("resnet50", "Conv", 12), ("bert_base", "MatMul", 8)]
+    ("name", "operator", "count"), [("resnet50", "Conv", 12), ("bert_base", "MatMul", 6)]
 )
 def test_layers_are_quantised_symmetrically(name, operator, count, exported):
     model_dir = exported(name, precision="int8")
