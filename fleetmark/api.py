@@ -67,8 +67,8 @@ def write_report(*results: Source, out: Source, **options: Any) -> None:
     """Write the HTML report. With the options of `size`, it opens with the fleet."""
     from fleetmark.html.page import render
 
+    runs = load_runs(results, options.pop("model", None))
     parsed = parse_options(options) if options else None
-    runs = load_runs(results, parsed.model if parsed else None)
     output.refuse_overwriting(Path(out), runs)
     output.write(render(runs, answer.size(runs, parsed) if parsed else None), Path(out))
 

@@ -30,9 +30,9 @@ def points_frame(runs: list[Run]) -> pl.DataFrame:
 
     return frame(
         [
-            run.summary | run.system | point | {"run": run.name, "point": number} | limit(run, point)
+            run.summary | run.system | point | {"run": run.name} | limit(run, point)
             for run in runs
-            for number, point in enumerate(run.points)
+            for point in run.points
         ],
         shape | limits.COLUMNS,
     )
@@ -49,9 +49,9 @@ def probes_frame(runs: list[Run]) -> pl.DataFrame:
     shape = {"run": str, "point": int, "probe": int, "model": str, "batch_size": int, "confirming": bool}
     return frame(
         [
-            point | probe | {"run": run.name, "point": number, "probe": order}
+            point | probe | {"run": run.name, "probe": order}
             for run in runs
-            for number, point in enumerate(run.points)
+            for point in run.points
             for order, probe in enumerate(point["search"]["probes"])
         ],
         shape | schema.MEASURED,

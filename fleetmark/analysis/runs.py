@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fleetmark.analysis import imported, mlperf_log, schema
 from loadgen import results
-from loadgen.errors import FleetmarkError
+from loadgen.errors import FleetmarkError, did_you_mean
 from loadgen.records import Records
 from loadgen.results import Json
+from loadgen.textfile import printable
 
 Source = str | os.PathLike[str]
 
@@ -47,7 +48,8 @@ class Run:
 def load_runs(sources: Iterable[Source], model: str | None = None) -> list[Run]:
     """A folder of results folders stands for all of them, and a run named twice counts once.
 
-    An imported file that names no model is taken to measure `model`, or the one model of the other runs.
+    `model` keeps only that model's points. An imported file that names no model is taken to measure it, or
+    else the one model of the other runs.
     """
     runs: dict[Path, Run] = {}
     for source in sources:
@@ -57,7 +59,21 @@ def load_runs(sources: Iterable[Source], model: str | None = None) -> list[Run]:
     if not runs:
         raise FleetmarkError("no results were named. Name a folder that `fleetmark run` wrote.")
     _name_models(list(runs.values()), model)
-    return list(runs.values())
+    return list(runs.values()) if model is None else _of_model(list(runs.values()), model)
+
+
+def _of_model(runs: list[Run], model: str) -> list[Run]:
+    def chosen(run: Run) -> list[Json]:
+        return [point for point in run.points if model in (point["model"], point["network"])]
+
+    if not any(map(chosen, runs)):
+        known = list(dict.fromkeys(point["model"] for run in runs for point in run.points))
+        raise FleetmarkError(
+            f"--model is {model!r}, but the results hold {printable(', '.join(known)) or 'no points'}."
+            + printable(did_you_mean(model, known))
+        )
+    # A run that never had points holds kernels, which explain every model.
+    return [replace(r, summary=r.summary | {"points": chosen(r)}) for r in runs if chosen(r) or not r.points]
 
 
 def _files(path: Path) -> list[Path]:

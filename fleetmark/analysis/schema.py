@@ -115,6 +115,7 @@ def complete(summary: Json) -> Json:
     summary = _fitted(summary, SUMMARY, "")
     for number, point in enumerate(summary["points"]):
         where = f"points[{number}]"
+        point["point"] = number  # stays its name when other points are filtered out
         _require(point, ("model", "scenario", "verdict"), where)
         if point["estimate_ms"] is not None:
             _require(point, ("percentile",), where)

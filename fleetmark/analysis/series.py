@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import astuple, dataclass, fields
+from functools import cached_property
 from typing import TypeVar
 
 from fleetmark.analysis import imported, mlperf_log
@@ -62,7 +63,7 @@ class Measurement:
     run: Run
     point: Json
 
-    @property
+    @cached_property
     def setup(self) -> Setup:
         point, system = self.point, self.run.system
         server = system["server_name"] and ("embedded " if system["embedded"] else "") + system["server_name"]

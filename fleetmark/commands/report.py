@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format", type=str.lower, choices=FORMATS, help="default: the ending of --out, else table"
     )
     parser.add_argument("-o", "--out", type=Path, metavar="FILE", help="default: standard output")
-    add_flags(parser.add_argument_group("to open the HTML report with a fleet, as `fleetmark size` finds it"))
+    add_flags(parser.add_argument_group("the options of `size`, which open the HTML report with a fleet"))
 
 
 def main(args: argparse.Namespace) -> int:
@@ -32,6 +32,7 @@ def main(args: argparse.Namespace) -> int:
     from fleetmark.analysis.runs import load_runs
 
     out, sizing_flags = args.out, given_flags(args)
+    model = sizing_flags.pop("model", None)
     ending = out.suffix.lower().lstrip(".") if out else None
     format_name = args.format or (ending if ending in FORMATS else "table")
     if sizing_flags and format_name != "html":
@@ -39,7 +40,7 @@ def main(args: argparse.Namespace) -> int:
             f"{flag(next(iter(sizing_flags)))} needs --format html. Or use `fleetmark size`."
         )
     options = parse_options(sizing_flags) if sizing_flags else None
-    runs = load_runs(args.results, options.model if options else None)
+    runs = load_runs(args.results, model)
     if out is None and format_name in NOT_FOR_TERMINALS and sys.stdout.isatty():
         out = runs[0].folder if len(runs) == 1 else Path()
     if out and out.is_dir():

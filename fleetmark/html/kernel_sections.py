@@ -43,7 +43,11 @@ def _card_section(kernels: Kernels) -> Section:
     charts += [_all_reduce_chart(sums)] if (sums := by_kind.get(problems.AllReduce.kind)) else []
     blocks: list[Table | list[Chart]] = [charts, *table.tables_of(kernels)]
     return Section(
-        "Hardware", table.heading(kernels), _cards(kernels), blocks, [table.closing_words(kernels)]
+        kernels.hardware,
+        " · ".join(table.libraries(kernels)),
+        _cards(kernels),
+        blocks,
+        [table.closing_words(kernels)],
     )
 
 

@@ -64,8 +64,11 @@ def capacity_section(found: list[Measurement], sized: bool) -> Section:
     ways = grouped(
         scores(found), lambda s: (s.setup.hardware, s.setup.model, s.setup.transport, s.setup.count)
     )
-    rows = [_capacity_row(alike) for alike in ways.values()]
+    rows = sorted(map(_capacity_row, ways.values()), key=lambda row: row["model"])
     section = Section("Capacity" if sized else "The answer", "what each model carries")
+    if len(systems := {row["served by"] for row in rows}) == 1:
+        section.subtitle += f" on {systems.pop()}"
+        rows = [row | {"served by": "-"} for row in rows]
     if len(ways) <= MOST_CARDS and not sized:
         section.cards = [card for alike in ways.values() for card in _cards(alike)]
     if not section.cards or len(ways) > 1:
@@ -105,7 +108,7 @@ def _server_answer(score: Score) -> tuple[float | None, str]:
     if not score.is_rate:
         return score.setup.fixed_qps, "kept at this rate; not searched"
     lower_limit = any(m.point["search"]["at_least"] or m.run.imported for m in passed)
-    return min(m.passing_qps or 0 for m in passed), "at least" if lower_limit else "searched and confirmed"
+    return min(m.passing_qps or 0 for m in passed), "at least" if lower_limit else "confirmed"
 
 
 def _served_by(score: Score) -> str:
@@ -115,16 +118,19 @@ def _served_by(score: Score) -> str:
 def _capacity_row(alike: list[Score]) -> dict[str, str]:
     server, offline, setup = _best(alike, SERVER), _best(alike, OFFLINE), alike[0].setup
     qps, standing = _server_answer(server) if server else (None, "-")
-    batch_size = server and server.setup.batch_size
+    batch_size, best_batch = (
+        server and server.setup.batch_size,
+        offline and offline.value and offline.setup.batch_size,
+    )
     return {
         "model": setup.model,
         "served by": _served_by(alike[0]),
         "transport": setup.transport or "-",
         "queries/s in the bound": number(qps),
         "bound": (server and server.setup.bound) or "-",
-        "Server": standing + (f", batch {batch_size}" if batch_size not in (None, 1) else ""),
+        "Server": standing + (f", batch {batch_size:,}" if batch_size not in (None, 1) else ""),
         "Offline samples/s": number(offline.value * setup.count) if offline and offline.value else "-",
-        "at batch": str((offline and offline.value and offline.setup.batch_size) or "-"),
+        "at batch": f"{best_batch:,}" if best_batch else "-",
     }
 
 

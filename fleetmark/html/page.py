@@ -60,8 +60,13 @@ def sections(runs: list[Run], sizing: Sizing | None) -> list[Section]:
     parts = [fleet_section(sizing)] if sizing else []
     if found:
         parts.append(capacity_section(found, sized=bool(sizing)))
-    parts += limit_sections(runs) + _comparison_sections(runs)
-    parts += [_model_section(alike, len(runs) > 1) for alike in grouped(found, _model_in_run).values()]
+    models = [_model_section(alike, len(runs) > 1) for alike in grouped(found, _model_in_run).values()]
+    # Several runs of a model were given to be compared. Otherwise its charts come before the smaller tables.
+    across = limit_sections(runs) + _comparison_sections(runs)
+    rivals = any(
+        len({m.run for m in alike}) > 1 for alike in grouped(found, lambda m: m.setup.network).values()
+    )
+    parts += across + models if rivals else models + across
     return [*parts, *kernel_sections(runs), _method_section(runs)]
 
 

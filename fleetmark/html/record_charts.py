@@ -49,9 +49,7 @@ def tail(chosen: list[tuple[Measurement, Records]], among: list[Measurement]) ->
     ticks = {"tickvals": [2, *(10**n for n in range(1, 9))], "ticktext": ["p50", "p90", "p99"]}
     ticks["ticktext"] += [f"p99.{'9' * n}" for n in range(1, 7)]
     layout = {"xaxis": axis("percentile", type="log", **ticks), "yaxis": axis("ms"), "showlegend": True}
-    caption = (
-        "Successful queries, up to the slowest." if chosen else "The records were not kept, so only these."
-    )
+    caption = "Successful queries, up to the slowest." if chosen else "From the summary, without the records."
     return Chart("Latency tail", caption, traces, layout | _bound(next(iter(curves)).point))
 
 

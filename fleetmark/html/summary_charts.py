@@ -1,5 +1,6 @@
 """One model's charts that need only summary.json. Each returns None when there is nothing to draw."""
 
+import re
 from statistics import median
 
 from fleetmark.analysis.series import Measurement, grouped
@@ -33,7 +34,8 @@ def variant(measurement: Measurement, among: list[Measurement]) -> str:
     """What tells a point from the model's others, beyond scenario and batch size."""
 
     def traits(m: Measurement) -> tuple[str | None, ...]:
-        return m.setup.transport, f"{m.setup.count} x {m.setup.unit}", m.setup.shapes
+        transport = re.sub(r" with (system )?(cuda )?shared memory", r" + \2shm", m.setup.transport or "")
+        return transport, f"{m.setup.count} x {m.setup.unit}", m.setup.shapes
 
     columns = zip(traits(measurement), zip(*map(traits, among), strict=True), strict=True)
     return "".join(f", {mine}" for mine, others in columns if mine and len(set(others)) > 1)

@@ -134,7 +134,10 @@ def _alternative(other: Capacity, safest: Capacity, demand: Demand, options: Opt
     apart = [
         getattr(setup, trait) for trait in traits if getattr(setup, trait) != getattr(safest.setup, trait)
     ]
-    name = ", ".join(filter(None, [other.bound != safest.bound and other.bound, *apart])) or "another run"
+    name = (
+        ", ".join(filter(None, [other.bound if other.bound != safest.bound else None, *apart]))
+        or "another run"
+    )
     fleet = counted(_fleet(other, demand.peak_qps, options).total, setup.unit)
     return f"{name}: {number(other.safest.passing_qps / setup.count)} queries/s a {setup.unit}, {fleet}"
 

@@ -1,6 +1,7 @@
 """The rates between which one measurement puts the capacity, under its own bound or another."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from fleetmark.analysis import perf_analyzer
 from fleetmark.analysis.series import Measurement
@@ -8,7 +9,7 @@ from fleetmark.sizing.options import Options
 from loadgen.open_loop import BOUNDS_A_RUN
 from loadgen.results import Json
 from loadgen.table import number
-from loadgen.verdict import GENERATOR_LIMITED, VALID, Bound, tally
+from loadgen.verdict import GENERATOR_LIMITED, VALID, Bound, growing_queue, tally
 
 DEFAULT_PERCENTILE = 99
 
@@ -94,7 +95,9 @@ def _passes(measurement: Measurement, probe: Json, bound: Bound) -> bool | None:
     if all(counted.passed for counted in tallies):
         # A probe that was cut short, or is brief beside the bound, may hide a queue that was still growing.
         whole = not probe["stopped_early"] and records.duration_s >= BOUNDS_A_RUN * bound.latency_ms / 1e3
-        return True if whole else None
+        # Growth that the search would have seen is no smaller for a looser bound.
+        tighter = replace(bound, latency_ms=min(bound.latency_ms, measurement.point["bound_ms"] or math.inf))
+        return True if whole and not growing_queue(records, [tighter] * len(tallies)) else None
     over = any(
         t.misses > t.queries * (1 - bound.percentile / 100) or 0 <= t.allowed < t.misses for t in tallies
     )

@@ -10,7 +10,7 @@ from fleetmark.analysis.series import Measurement, Setup, bound_text, grouped, m
 from fleetmark.sizing.bracket import Bracket, Unusable, bracket
 from fleetmark.sizing.options import Options
 from fleetmark.sizing.remedy import remedy
-from loadgen.errors import FleetmarkError, did_you_mean
+from loadgen.errors import FleetmarkError
 from loadgen.options import OFFLINE, SERVER
 
 SAME_WAY = ("gpus", "replicas", "bound", "fixed_qps")  # these may differ within one way of serving
@@ -48,27 +48,17 @@ class Capacity:
 def capacities(runs: list[Run], options: Options) -> tuple[list[list[Capacity]], list[str]]:
     """The capacities of each system and model, and a refusal for each that has none."""
     found, refusals = [], []
-    chosen = _with_gpu_count(_of_model(measurements(runs), options.model), options.measured_gpus)
+    if not any(run.points for run in runs):
+        raise FleetmarkError(
+            "these results hold no points. Measure one with: fleetmark run --scenario server"
+        )
+    chosen = _with_gpu_count(measurements(runs), options.measured_gpus)
     for (hardware, model), alike in grouped(chosen, lambda m: (m.hardware, m.point["model"])).items():
         try:
             found.append(_capacities_of(alike, options))
         except Unusable as why:
             refusals.append(f"{model} on {hardware} cannot be sized: {why}. {remedy(alike, options)}")
     return found, refusals
-
-
-def _of_model(found: list[Measurement], model: str | None) -> list[Measurement]:
-    if not found:
-        raise FleetmarkError(
-            "these results hold no points. Measure one with: fleetmark run --scenario server"
-        )
-    chosen = [m for m in found if model in (None, m.point["model"], m.point["network"])]
-    if not chosen:
-        known = list(dict.fromkeys(m.point["model"] for m in found))
-        raise FleetmarkError(
-            f"--model is {model!r}, but the results hold {', '.join(known)}.{did_you_mean(model or '', known)}"
-        )
-    return chosen
 
 
 def _with_gpu_count(found: list[Measurement], gpus: int | None) -> list[Measurement]:

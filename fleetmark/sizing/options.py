@@ -49,7 +49,7 @@ class Options:
     spares: int = _option(whole(0, 10**6), "N", "extra GPUs, for failures and updates (default: 0)", 0)
     zones: int = _option(whole(1, 1000), "N", "spread over N zones, of which one may be lost (default: 1)", 1)
     gpus_per_node: int = _option(whole(1, 1024), "N", "buy whole nodes of this many (default: 1)", 1)
-    model: str | None = _option(text, "NAME", "default: every model")
+    model: str | None = _option(text, "NAME", "only this model (default: all)")
     batch_size: int = _option(whole(1, 2**24), "N", "samples in a query (default: 1)", 1)
     latency_ms: float | None = _option(
         positive(3_600_000), "MS", "judge the saved probes by this bound instead"

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from pathlib import Path
@@ -20,6 +21,7 @@ CURRENCY = re.compile("|".join(map(re.escape, CURRENCIES)), re.IGNORECASE)
 CODE_OF_SIGN = {"€": "EUR", "£": "GBP", "₹": "INR"}
 PRICE_WORDS = ("price", "cost", *CURRENCIES, "hourly", "hour", "hr", "rate", "monthly", "month")
 NAME_WORDS = ("gpu", "hardware", "accelerator", "card", "name", "type", "system", "model")
+EITHER_ORDER = (True, False)  # the day first, or the month
 VENDOR_WORDS = {"nvidia", "tesla", "geforce", "gpu"}
 
 
@@ -83,7 +85,10 @@ def _from_file(path: Path, day: date | None) -> list[Price]:
         raise FleetmarkError(
             f"{path} needs a header such as `gpu,price_per_hour,date`, and a row for each GPU."
         )
-    return [_from_row(sheet, row, day) for row in sheet.rows]
+    dates = list(filter(None, (sheet.text(row, _columns(sheet.header.cells)[2]) for row in sheet.rows)))
+    # One date such as 30/11/2026 settles how the others are read.
+    orders = [first for first in EITHER_ORDER if all(timestamp(text, day_first=first) for text in dates)]
+    return [_from_row(sheet, row, day, orders or EITHER_ORDER) for row in sheet.rows]
 
 
 def _columns(titles: list[str]) -> tuple[int | None, ...]:
@@ -93,21 +98,23 @@ def _columns(titles: list[str]) -> tuple[int | None, ...]:
     return column_of(titles, *NAME_WORDS, but=(price, day, count)), price, day, currency, count
 
 
-def _from_row(sheet: Sheet, row: Row, day: date | None) -> Price:
+def _from_row(sheet: Sheet, row: Row, day: date | None, orders: Sequence[bool]) -> Price:
     columns = _columns(sheet.header.cells)
     name, amount, dated, currency, count = (sheet.text(row, column) for column in columns)
     title = sheet.text(sheet.header, columns[1])
     with sheet.reading(row):
         if not words(name):
             raise ValueError("the GPU has no name")
+        if not amount:
+            raise ValueError(f"{name} has no price")
         hours = next((HOURS_IN[word] for word in words(title) if word in HOURS_IN), 1)
         gpus = _amount(count) if count and "gpu" not in words(title) else 1  # a price of a whole instance
         unit = _currency(currency) or currency.upper() or _currency(amount) or _currency(title)
-        return Price(name, _amount(amount) / hours / gpus, unit, _day(dated) or day)
+        return Price(name, _amount(amount, sheet.parse) / hours / gpus, unit, _day(dated, orders) or day)
 
 
-def _amount(text: str) -> float:
-    amount = parse_number(CURRENCY.sub("", text))
+def _amount(text: str, parse: Callable[[str], float] = parse_number) -> float:
+    amount = parse(CURRENCY.sub("", text))
     if not 0 < amount <= 1e12:
         raise ValueError(f"{text!r} must be above 0 and at most 1e12")
     return amount
@@ -118,10 +125,10 @@ def _currency(text: str) -> str | None:
     return CODE_OF_SIGN.get(match[0], match[0].upper()) if match else None
 
 
-def _day(text: str) -> date | None:
+def _day(text: str, orders: Sequence[bool] = EITHER_ORDER) -> date | None:
     if not text:
         return None
-    readings = {timestamp(text, day_first=day_first) for day_first in (True, False)}
+    readings = {timestamp(text, day_first=day_first) for day_first in orders}
     days = {datetime.fromtimestamp(reading, UTC).date() for reading in readings if reading is not None}
     if len(days) != 1:
         problem = "could have the day or the month first" if days else "is not a date"

@@ -1,5 +1,6 @@
 """A traffic curve: a CSV of time and rate, in which each rate holds until the next row."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -96,9 +97,9 @@ def _starts(sheet: Sheet, labels: list[str], title: str) -> tuple[list[float], b
     if seconds_of_day(labels[0]) is not None:
         starts = _all(sheet, labels, [seconds_of_day(label) for label in labels], "a time of day")
         return _past_midnight(starts), True
-    if _number(labels[0]) is not None:
-        numbers = _all(sheet, labels, [_number(label) for label in labels], "a number")
-        unit_s = _unit_s(sheet, title, max(numbers))
+    if _number(labels[0], sheet.parse) is not None:
+        numbers = _all(sheet, labels, [_number(label, sheet.parse) for label in labels], "a number")
+        unit_s = _unit_s(sheet, title, min(numbers), max(numbers))
         starts, daily = [n * unit_s for n in numbers], unit_s == 3600 and max(numbers) <= 24
         return (_past_midnight(starts) if daily else starts), daily
     readings = [[timestamp(label, day_first=day_first) for label in labels] for day_first in (True, False)]
@@ -122,18 +123,20 @@ def _all(sheet: Sheet, labels: list[str], values: list[float | None], expected: 
     return [value for value in values if value is not None]
 
 
-def _number(text: str) -> float | None:
+def _number(text: str, parse: Callable[[str], float] = parse_number) -> float | None:
     try:
-        return number if 0 <= (number := parse_number(text)) < 1e15 else None
+        return number if 0 <= (number := parse(text)) < 1e15 else None
     except ValueError:
         return None
 
 
-def _unit_s(sheet: Sheet, title: str, largest: float) -> float:
+def _unit_s(sheet: Sheet, title: str, smallest: float, largest: float) -> float:
     if named := [SECONDS_IN[word] for word in words(title) if word in SECONDS_IN]:
         return named[0]
     if largest > 1e9:  # since 1970, in seconds or milliseconds
         return 1e-3 if largest > 1e12 else 1
+    if 40_000 < smallest < 60_000 and largest - smallest < 1000:  # a spreadsheet's days since 1900
+        return DAY_S
     if 1 < largest <= 24:
         return 3600
     if 3600 <= largest <= DAY_S or largest > 31 * 1440:

@@ -49,6 +49,7 @@ def test_a_doubtful_price_is_warned_of(size, saved, flags, warning):
         'Date,Cost,GPU type\n11/30/2026,"$2.50",NVIDIA H100\n',
         "gpu\tgpus\tusd_per_hour\tdate\nH100\t8\t20\t30 Nov 2026\n",
         'gpu,price per month,date\nH100,"1,825.00",2026-11-30\n',
+        "gpu,price,date\nL4,1,01/12/2026\nH100,2.5,30/11/2026\n",
         "gpu,price,date\nH100,9,2025-01-01\nH100,2.5,2026-11-30\nH100 PCIe,1,2026-12-01\n",
     ],
 )
@@ -105,6 +106,25 @@ def test_a_curve_above_the_stated_peak_sizes_the_fleet(size, saved, file):
 )
 def test_traffic_curves_as_people_save_them(file, text):
     assert [(step.hours, step.qps) for step in read_traffic(file(text))] == [(1, 10.5), (1, 20), (1, 5)]
+
+
+@pytest.mark.parametrize(
+    ("text", "qps"),
+    [
+        ("time;qps\n9:00;8.400\n21:00;2.100,5\n", 8400),
+        ("time;qps\n9:00;8,400\n21:00;2,5\n", 8.4),
+        ('time,qps\n9:00,"8,400"\n21:00,2.5\n', 8400),
+        ("time,qps\n46369,8.400\n46369.5,2\n", 8.4),
+    ],
+)
+def test_the_rest_of_a_file_tells_thousands_from_decimals(file, text, qps):
+    first = read_traffic(file(text))[0]
+    assert (first.qps, first.hours) == (qps, 12)
+
+
+def test_a_number_that_nothing_settles_is_refused(file):
+    with pytest.raises(FleetmarkError, match=r"line 2: '8\.400' could mean 8400"):
+        read_traffic(file("time;qps\n9:00;8.400\n21:00;900\n"))
 
 
 @pytest.mark.parametrize(

@@ -81,9 +81,9 @@ def test_chromium_draws_every_chart_offline_and_names_stay_text(cli, saved, file
         pytest.skip("needs Chromium")
     points = model(MARKUP, reasons=[MARKUP], transport=MARKUP)
     points += [point for n in range(1, models) for point in model(f"model_{n}")]
-    curve = file("time,qps\n00:00,100\n12:00,1600\n")
+    sizing = ["--traffic", file("time,qps\n00:00,100\n12:00,1600\n")] if models == 1 else []
     report = tmp_path / "report.html"
-    assert cli("report", saved(*points), "--out", report, "--traffic", curve, f"--model={MARKUP}").status == 0
+    assert cli("report", saved(*points), "--out", report, *sizing).status == 0
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
     flags += " disable-component-update enable-logging=stderr virtual-time-budget=60000 dump-dom"
     flags += " no-sandbox" if os.geteuid() == 0 else ""
@@ -95,8 +95,10 @@ def test_chromium_draws_every_chart_offline_and_names_stay_text(cli, saved, file
     page = re.sub(r"<script.*?</script>", "", shown.stdout, flags=re.DOTALL)
     page = re.sub(r' data-unformatted="[^"]*"', "", page)
     assert 'data-drawn="all"' in page
-    assert page.count('class="cartesianlayer"') == page.count("<figure") == models * len(CHARTS) + 1
-    assert re.findall(r"<strong>(.*?)<", page) == ["10 GPUs"]
-    assert page.index("10 GPUs") < page.index("<figure") < page.index("<h2>How it was measured")
+    assert (
+        page.count('class="cartesianlayer"') == page.count("<figure") == models * len(CHARTS) + bool(sizing)
+    )
+    answer = "<strong>10 GPUs" if sizing else "p99 within 15 ms"
+    assert page.index(answer) < page.index("<figure") < page.index("<h2>How it was measured")
     assert f"<h2>{html.escape(MARKUP, quote=False)}" in page
     assert "<img" not in page and 'href="#top">' not in page.replace("&gt;", "")

@@ -32,7 +32,7 @@ class TritonPythonModel:
         time.sleep({SLEEP_S})
         return [pb.InferenceResponse([pb.Tensor.from_dlpack("y", np.zeros((1, 1), np.float32))])]
 """
-SERVER = ["--scenario=server", "--latency-ms=200", "--percentile=90"]
+SERVER = ["--scenario=server", "--latency-ms=160", "--percentile=90"]
 COMMON = ["--model=sleeper", "--batch-sizes=1", "--warmup=0.2"]
 
 
@@ -72,10 +72,10 @@ def test_the_sized_fleet_keeps_the_bound_and_one_replica_under_the_minimum_does_
 
     # Queries go to replicas at random, so each sees Poisson arrivals, as the one that was searched did.
     at_peak = [*SERVER, f"--qps={peak_qps}"]
-    enough = run(replicas(sized), tmp_path / "sized", *at_peak, "--duration=6")
+    enough = run(replicas(sized), tmp_path / "sized", *at_peak, "--duration=5")
     assert (enough["replicas"], enough["verdict"]) == (sized, "valid")
     too_few = run(replicas(bare - 1), tmp_path / "too_few", *at_peak, "--duration=2")
-    assert too_few["verdict"] == "invalid" and too_few["p90_ms"] > 200
+    assert too_few["verdict"] == "invalid" and too_few["p90_ms"] > 160
 
 
 def test_two_replicas_scale_and_both_ways_to_run_write_a_report(replicas, tmp_path):

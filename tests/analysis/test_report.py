@@ -29,6 +29,14 @@ def test_every_format_holds_the_same_points(cli, saved, tmp_path):
     assert "100 queries/s keeps p99 within 15 ms" in cli("report", *runs).out
 
 
+def test_one_model_can_be_picked_by_its_name_or_its_network(cli, saved):
+    run = saved(offline(1), offline(2, model="bert_fp16", network="bert"))
+    for name in ("bert", "bert_fp16"):
+        assert [
+            (row["point"], row["qps"]) for row in cli("report", run, "--format=json", "--model", name).json
+        ] == [(1, 2)]
+
+
 def test_a_folder_of_runs_stands_for_each_of_them_once(saved, tmp_path):
     first, _ = saved(offline(1)), saved(offline(2))
     assert api.points(tmp_path, first / "summary.json")["qps"].to_list() == [1, 2]

@@ -1,5 +1,6 @@
 from fractions import Fraction
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -228,6 +229,9 @@ class TestAnotherBound:
     def test_a_probe_must_have_lasted_20_times_the_bound(self, capacity):
         assert capacity(100, probe(400, 90, seconds=1.5)) == 200
         assert capacity(100, probe(400, 90, seconds=2.1)) == 400
+
+    def test_a_probe_whose_queue_kept_growing_never_passes(self, capacity):
+        assert capacity(100, probe(400, 1, records=records(np.linspace(10, 30, 4000), 10))) == 200
 
     def test_failed_queries_count_as_misses(self, capacity):
         assert capacity(100, probe(400, 1, records=records([1] * 4000, 10, failed=range(100)))) == 200
