@@ -111,7 +111,7 @@ def _device(shares: Shares, kernels: Kernels) -> tuple[str, str]:
         and shares.roofline < NEAR_CEILING / 2
         and "So far below both ceilings, the time goes to small kernels or to activations, which are not counted"
     )
-    if shares.matrix is not None and (shares.memory or 0) > shares.matrix:
+    if shares.matrix is not None and (shares.memory or 0) > max(shares.matrix, FAR_FROM_CEILING):
         return f"{device} memory bandwidth", _sentences(_use(shares), arithmetic, reading, caveat)
     return f"{device} compute", _sentences(_use(shares), arithmetic, caveat)
 

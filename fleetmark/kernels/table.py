@@ -16,8 +16,9 @@ CREDIT = "The problem sizes are those of Baidu Research's DeepBench."
 
 
 def format_kernels(kernels: Kernels, brief: bool = False) -> str:
+    heading = " · ".join([kernels.hardware, *libraries(kernels)])
     tables = [table.as_text() for table in (_ceilings if brief else tables_of)(kernels) if table.rows]
-    return "\n\n".join([printable(heading(kernels)), *tables, closing_words(kernels)])
+    return "\n\n".join([printable(heading), *tables, closing_words(kernels)])
 
 
 def tables_of(kernels: Kernels) -> list[Table]:
@@ -33,10 +34,10 @@ def tables_of(kernels: Kernels) -> list[Table]:
     return [table for table in tables if table.rows]
 
 
-def heading(kernels: Kernels) -> str:
+def libraries(kernels: Kernels) -> list[str]:
     versions = kernels.section["libraries"] | {"driver": kernels.run.system["driver"]}
     names = {"torch": "PyTorch", "cuda": "CUDA", "cudnn": "cuDNN", "driver": "driver"}
-    return " · ".join([kernels.hardware, *(f"{names[k]} {versions[k]}" for k in names if versions[k])])
+    return [f"{name} {versions[key]}" for key, name in names.items() if versions[key]]
 
 
 def closing_words(kernels: Kernels) -> str:

@@ -30,15 +30,21 @@ class Workers:
 
     def start(self) -> Json:
         """Return the versions of the libraries. NotMeasured says why the workers cannot start."""
-        self._scratch = tempfile.TemporaryDirectory(prefix="fleetmark-kernels-")
+        self._scratch = tempfile.TemporaryDirectory(prefix="fleetmark-ranks-") if self.ranks else None
+        meeting_place = Path(self._scratch.name, "store") if self._scratch else None
         context = multiprocessing.get_context("spawn")
         for rank in range(self.ranks or 1):
             ours, theirs = context.Pipe()
-            arguments = (theirs, self.gpu_uuids, rank, self.ranks, Path(self._scratch.name, "ranks"))
+            arguments = (theirs, self.gpu_uuids, rank, self.ranks, meeting_place)
             process = context.Process(target=_work, args=arguments, daemon=True)
-            process.start()
+            # Inherited, so that Ctrl-C reaches only this process, which then ends the others.
+            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+            try:
+                process.start()
+                self._processes[ours] = process
+            finally:
+                signal.signal(signal.SIGINT, handler)
             theirs.close()
-            self._processes[ours] = process
         return self._answer(START_TIMEOUT_S)["libraries"]
 
     def run(self, task: Task) -> Json:
@@ -89,8 +95,9 @@ def _how_it_ended(process: BaseProcess) -> str:
     return f"the measuring process ended with status {process.exitcode}"
 
 
-def _work(pipe: Connection, gpu_uuids: list[str], rank: int, ranks: int | None, meeting_place: Path) -> None:
-    os.setpgrp()  # Ctrl-C is for the parent, which ends this process
+def _work(
+    pipe: Connection, gpu_uuids: list[str], rank: int, ranks: int | None, meeting_place: Path | None
+) -> None:
     os.dup2(2, 1)  # what libraries print is no result
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_uuids)
     with suppress(EOFError, OSError):  # the parent has gone
@@ -100,7 +107,7 @@ def _work(pipe: Connection, gpu_uuids: list[str], rank: int, ranks: int | None, 
             from fleetmark.kernels import all_reduce, measure
 
             device = measure.open_device(rank if gpu_uuids else None)
-            if ranks:
+            if ranks and meeting_place:
                 torch.set_num_threads(1)  # idle threads spin, and would take the other ranks' cores
                 all_reduce.join(rank, ranks, device, meeting_place)
             pipe.send({"libraries": measure.libraries(device)})

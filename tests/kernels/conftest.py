@@ -1,0 +1,3 @@
+from tests.analysis.conftest import cli
+
+__all__ = ["cli"]
