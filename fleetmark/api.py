@@ -48,9 +48,13 @@ def records(results: Source, point: int, probe: int | None = None) -> pl.DataFra
     return table.with_columns(latency_ms=(pl.col("done") - pl.col("due")) / 1e6)
 
 
-def compare(*results: Source, baseline: Source | None = None) -> dict[str, pl.DataFrame]:
+def compare(
+    *results: Source, baseline: Source | None = None, model: str | None = None
+) -> dict[str, pl.DataFrame]:
     """The tables of `fleetmark compare`, by name."""
-    comparison = comparing.compare(load_runs(results), None if baseline is None else os.fspath(baseline))
+    comparison = comparing.compare(
+        load_runs(results, model), None if baseline is None else os.fspath(baseline)
+    )
     return {name: frames.nested(comparison.tables[name], shape) for name, shape in comparing.COLUMNS.items()}
 
 

@@ -1,8 +1,9 @@
 """A comparison as titled tables of text, for the terminal and the HTML report."""
 
-from fleetmark.analysis.compare import NOISE, Comparison, Side
+from fleetmark.analysis.compare import Comparison, Side
 from fleetmark.analysis.imported import CAVEATS
 from fleetmark.analysis.output import Table
+from fleetmark.analysis.scores import MISSING, NEW, NOISE
 from fleetmark.analysis.series import grouped
 from loadgen.results import Json
 from loadgen.table import number
@@ -41,6 +42,11 @@ def _side_tables(comparison: Comparison, side: Side) -> list[Table]:
         (row for row in points if row["differences"]), lambda row: "; ".join(row["differences"])
     )
     notes = [f"Not comparable ({why}): {'; '.join(map(label, rows))}." for why, rows in flagged.items()]
+    if paired := [row for row in points if row["change"] not in (MISSING, NEW)]:
+        for each, change in ((base, MISSING), (side, NEW)):
+            alone = grouped((row for row in points if row["change"] == change), lambda row: row["model"])
+            if listed := ", ".join(f"{model} ({len(rows)})" for model, rows in alone.items()):
+                notes.append(f"Points only in {each.name}: {listed}.")
     for each in (side, base):
         for tool in dict.fromkeys(run.imported for run in each.runs if run.imported):
             notes.append(f"{each.name} is imported and provisional: {CAVEATS.get(tool, tool)}.")
@@ -52,7 +58,7 @@ def _side_tables(comparison: Comparison, side: Side) -> list[Table]:
         Table(f"Speed-up of {_named(side)} over {_named(base)}", means, WORDS),
         Table(
             "Point by point" if means else f"{_named(side)} against {_named(base)}",
-            [_point_row(row) for row in points],
+            [_point_row(row) for row in paired or points],
             WORDS,
             notes,
         ),

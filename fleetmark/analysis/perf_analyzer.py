@@ -44,6 +44,10 @@ def read_points(path: Path, batch_size: int | None) -> list[Json] | None:
         lightest = figures[0]
         batch_size = max(1, round(lightest[THROUGHPUT] / lightest[RATE])) if lightest.get(RATE) else 1
         notes.append(f"The file states no batch size, and {batch_size} was taken. `FILE,batch=N` sets it.")
+    if CONCURRENCY in figures[0] and len(figures) > 1:
+        notes.append(
+            f"Its rows are for {', '.join(f'{row[CONCURRENCY]:g}' for row in figures)} queries in flight."
+        )
     return [_point(row, batch_size) | {"notes": list(notes)} for row in figures]
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_results_argument(parser)
     parser.add_argument("--baseline", metavar="NAME", help="one of RESULTS, or a GPU (default: the first)")
+    parser.add_argument("--model", metavar="NAME", help="only this model (default: all)")
     parser.add_argument(
         "--fail-on-regression",
         metavar="PERCENT",
@@ -32,7 +33,7 @@ def main(args: argparse.Namespace) -> int:
     from fleetmark.kernels.comparison import kernel_tables
 
     percent = _percent(args.fail_on_regression)
-    comparison = compare(load_runs(args.results), args.baseline)
+    comparison = compare(load_runs(args.results, args.model), args.baseline)
     blocks = [table.as_text() for table in comparison_tables(comparison) + kernel_tables(comparison.tables)]
     if not blocks:
         raise FleetmarkError(

@@ -28,7 +28,11 @@ def fleet_section(sizing: Sizing) -> Section:
     for answer in answers:
         rows = [dict(zip(("step", "working", "result"), step, strict=True)) for step in text.steps(answer)]
         notes = text.remarks(answer) + (text.curve_table(answer).notes if answer["curve"] else [])
-        section.blocks.append(Table(text.headline(answer), rows, ("step", "working", "result"), notes))
+        section.blocks.append(
+            Table(
+                text.headline(answer) if len(answers) > 1 else "", rows, ("step", "working", "result"), notes
+            )
+        )
         if answer["curve"]:
             section.blocks.append([_curve_chart(answer)])
     return section
@@ -131,6 +135,11 @@ def _capacity_row(alike: list[Score]) -> dict[str, str]:
         "Server": standing + (f", batch {batch_size:,}" if batch_size not in (None, 1) else ""),
         "Offline samples/s": number(offline.value * setup.count) if offline and offline.value else "-",
         "at batch": f"{best_batch:,}" if best_batch else "-",
+        **{
+            f"{score.setup.scenario} {score.metric}": number(score.value)
+            for score in sorted(alike, key=lambda score: -(score.setup.batch_size or 0))
+            if score.setup.scenario not in (SERVER, OFFLINE)
+        },
     }
 
 

@@ -58,7 +58,7 @@ def render(runs: list[Run], sizing: Sizing | None = None) -> bytes:
 def sections(runs: list[Run], sizing: Sizing | None) -> list[Section]:
     found = measurements(runs)
     parts = [fleet_section(sizing)] if sizing else []
-    if found:
+    if found and not (sizing and len(sizing.answers) == len({m.point["model"] for m in found}) == 1):
         parts.append(capacity_section(found, sized=bool(sizing)))
     models = [_model_section(alike, len(runs) > 1) for alike in grouped(found, _model_in_run).values()]
     # Several runs of a model were given to be compared. Otherwise its charts come before the smaller tables.

@@ -53,6 +53,8 @@ def _by_batch(found: list[Measurement]) -> dict[str, dict[int, list[Json]]]:
     sound = [m for m in found if m.point["verdict"] != INVALID and m.point["batch_size"]]
     sound.sort(key=lambda m: m.point["batch_size"])
     series = grouped(sound, lambda m: m.point["scenario"] + variant(m, found))
+    if len(series) == 1 and sound[0].point["batch_size"] == sound[-1].point["batch_size"]:
+        return {}  # a lone bar says less than the table
     return {name: grouped((m.point for m in ms), lambda p: p["batch_size"]) for name, ms in series.items()}
 
 

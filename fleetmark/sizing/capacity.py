@@ -83,7 +83,9 @@ def _capacities_of(alike: list[Measurement], options: Options) -> list[Capacity]
     at_batch = [m for m in server if m.point["batch_size"] == options.batch_size]
     if not at_batch:
         sizes = ", ".join(dict.fromkeys(str(m.point["batch_size"]) for m in server))
-        raise Unusable(f"Server ran at batch {sizes}, and --batch-size is {options.batch_size}")
+        raise Unusable(
+            f"Server ran at batch {sizes}, and --batch-size, the samples in a query, is {options.batch_size}"
+        )
     brackets, unusable = [], []
     for measurement in at_batch:
         try:

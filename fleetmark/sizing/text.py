@@ -54,7 +54,8 @@ def overview(answers: list[Json]) -> Table:
         }
         for a in answers
     ]
-    title = f"Fleets for {number(answers[0]['demand_qps'])} queries/s, {'cheapest' if priced else 'smallest'} first"
+    order = "cheapest" if priced else "smallest"
+    title = f"Fleets for {number(answers[0]['demand_qps'])} queries/s, {order} first for each model"
     return Table(title, rows, ("model", "hardware", "transport", "bound", "status"))
 
 
