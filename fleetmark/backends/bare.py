@@ -28,7 +28,9 @@ def bare_samples_per_s(runner: GraphRunner) -> dict[int, float]:
         return (time.perf_counter() - started) / count
 
     def replay_s(size: int, for_s: float) -> float:
-        return time_replays(size, math.ceil(for_s / time_replays(size, 1)))
+        once_s = time_replays(size, 1)
+        # The clock swings about the power limit, so a long batch is timed several times, for up to a second.
+        return time_replays(size, math.ceil(max(for_s, min(10 * once_s, 1)) / once_s))
 
     replay_s(runner.sizes[-1], SETTLE_S)
     speeds = {size: round(size / replay_s(size, MEASURE_S), 1) for size in reversed(runner.sizes)}

@@ -20,7 +20,9 @@ CHECKOUT = Path(__file__).parents[2]
 PERF_ANALYZER = "perf-analyzer==2.60.0"
 # A PyTorch host has NumPy and Pillow, and measuring needs no polars or plotly, nor the test runner that
 # Locust asks for.
-LEFT_OUT = re.compile(r"(numpy|polars|pillow|plotly|pytest|pygments|pluggy|iniconfig|setuptools)\b", re.IGNORECASE)
+LEFT_OUT = re.compile(
+    r"(numpy|polars|pillow|plotly|pytest|pygments|pluggy|iniconfig|setuptools)\b", re.IGNORECASE
+)
 
 
 def pack(out: Path, python: str, with_perf_analyzer: bool) -> None:

@@ -15,7 +15,8 @@ from loadgen.errors import FleetmarkError
 OLDEST_GLIBC = (2, 35)
 OTHER_SERVERS = (
     "Serve from NVIDIA's container, or measure a server on another machine:\n"
-    "  make export && docker compose up\n"
+    "  make export && docker compose -f compose.yaml -f compose.cpu.yaml up   (with a GPU: docker "
+    "compose up)\n"
     "  fleetmark run --url http://HOST:8000"
 )
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from fleetmark.embedded import supervisor
 from loadgen.errors import FleetmarkError
+from loadgen.options import Options
 
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT_S = 120
@@ -97,6 +99,16 @@ def supervised(
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
             supervisor.remove_leftovers(scratch)
+
+
+def warn_of_few_connections(pid: int) -> None:
+    limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
+    if limit <= Options.max_in_flight:
+        print(
+            f"Triton may open only {limit:,} files, so queries in flight beyond that would time out. "
+            f"Raise the hard limit (`ulimit -Hn`), or measure with --max-in-flight {limit // 2}.",
+            file=sys.stderr,
+        )
 
 
 def await_ports(process: subprocess.Popen[bytes], ports: dict[str, int], log_path: Path) -> None:

@@ -79,8 +79,12 @@ def stage(source: Path, config: Config, folder: Path) -> None:
     for path in source.resolve().iterdir():
         if path.name != "config.pbtxt":
             (folder / path.name).symlink_to(path)
-    text = text_format.MessageToString(json_format.ParseDict(config, ModelConfig()))
-    (folder / "config.pbtxt").write_text(text, "utf-8")
+    (folder / "config.pbtxt").write_text(config_text(config), "utf-8")
+
+
+def config_text(config: Config) -> str:
+    message = json_format.ParseDict(config, ModelConfig(), ignore_unknown_fields=True)
+    return text_format.MessageToString(message, use_short_repeated_primitives=True)
 
 
 def steps_of(config: Config) -> list[str]:

@@ -17,7 +17,14 @@ from fleetmark.embedded.gpu_workers import GpuWorkers
 from fleetmark.embedded.host import Gpu, choose_gpus, describe_system, require_linux
 from fleetmark.embedded.install import find_server
 from fleetmark.embedded.placement import on_gpu, place, set_parameter
-from fleetmark.embedded.process import LOOPBACK, await_ports, claim_ports, server_flags, supervised
+from fleetmark.embedded.process import (
+    LOOPBACK,
+    await_ports,
+    claim_ports,
+    server_flags,
+    supervised,
+    warn_of_few_connections,
+)
 from fleetmark.embedded.repository import (
     Config,
     list_models,
@@ -193,6 +200,7 @@ def embedded_triton(
         command = [str(program), *server_flags(ports, scratch, complete_configs)]
         process, pid = stack.enter_context(supervised(command, scratch, environment, log_path))
         await_ports(process, ports, log_path)
+        warn_of_few_connections(pid)
 
         server = EmbeddedTriton(repo, ports, pid, devices, bool(gpus), scratch, log_path)
         stack.callback(server._stop_workers, server._workers)

@@ -11,6 +11,7 @@ It prints Triton's process id, and exits with Triton's status. It needs the stan
 import contextlib
 import ctypes
 import os
+import resource
 import select
 import shutil
 import signal
@@ -20,6 +21,7 @@ from pathlib import Path
 
 PR_SET_CHILD_SUBREAPER = 36
 POLL_S = 0.1
+OPEN_FILES = 65536
 
 
 def supervise(scratch: Path, command: list[str]) -> int:
@@ -27,6 +29,7 @@ def supervise(scratch: Path, command: list[str]) -> int:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
+    allow_connections()
     server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, process_group=0)
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
         os.write(sys.stdout.fileno(), b"%d\n" % server.pid)
@@ -43,6 +46,15 @@ def supervise(scratch: Path, command: list[str]) -> int:
             os.waitpid(-server.pid, 0)
     remove_leftovers(scratch)
     return status if status >= 0 else 128 - status
+
+
+def allow_connections() -> None:
+    """Each query in flight holds a connection, and those beyond Triton's open-file limit wait unanswered."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(hard, OPEN_FILES),) * 2)
+    except (ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def remove_leftovers(scratch: Path) -> None:

@@ -1,5 +1,7 @@
 """One real Triton for the whole folder, with small models such as users write."""
 
+import shutil
+
 import numpy as np
 import onnx
 import pytest
@@ -112,14 +114,20 @@ def write_models(repo):
     )
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def repo(tmp_path_factory):
     repo = tmp_path_factory.mktemp("serving") / "my models"
     write_models(repo)
     return repo
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
+def small_repo(repo):
+    """One complete model, with which Triton starts fastest."""
+    return shutil.copytree(repo / "add_one", repo.parent / "small/add_one").parent
+
+
+@pytest.fixture(scope="session")
 def triton(repo):
     with embedded_triton(repo, [], gpus=[], log_path=repo.parent / "triton.log") as server:
         yield server
