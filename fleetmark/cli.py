@@ -20,6 +20,7 @@ COMMANDS = {
     "report": "show saved results",
     "compare": "set runs side by side, or fail on a regression",
     "size": "turn a measured capacity into a fleet and its cost",
+    "tune": "find the server settings that keep a model's bound at the highest rate",
     "kernels": "measure the card itself: its ceilings and DeepBench's kernels",
 }
 

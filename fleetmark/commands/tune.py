@@ -1,0 +1,64 @@
+"""`fleetmark tune`: the instance count, maximum batch size and queue delay that serve the most."""
+
+import argparse
+from pathlib import Path
+
+from loadgen import parsing
+from loadgen.errors import FleetmarkError
+from loadgen.options import SERVER, TRAITS, WEEK_S, flag, parse_values
+
+# The options of `fleetmark run` that say what to measure and how to reach it.
+MEASURING = (
+    *("url", "runtime", "precision", "gpus", "latency_ms", "percentile", "duration", "warmup", "max_qps"),
+    *("shape", "input_range", "input_data", "protocol", "shared_memory", "processes", "metrics_url"),
+    *("header", "ca_cert", "client_cert", "client_key", "gpu_name", "gpu_count"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("--budget", default="600", metavar="SECONDS", help="for all trials (default: 600)")
+    parser.add_argument(
+        "--batch-size", metavar="N", help="samples in a query (default: the model's smallest)"
+    )
+    parser.add_argument(
+        "--repo",
+        type=Path,
+        default=Path("model_repo"),
+        metavar="DIR",
+        help="without --url (default: model_repo)",
+    )
+    parser.add_argument("--out", metavar="DIR", help="for the trials (default: a new folder under results/)")
+    for name in MEASURING:
+        parser.add_argument(
+            flag(name), action="append", metavar=TRAITS[name]["metavar"], help=TRAITS[name]["help"]
+        )
+
+
+def main(args: argparse.Namespace) -> int:
+    from fleetmark.tuning.tune import tune
+    from loadgen import results
+    from loadgen.plan import make_steps
+
+    try:
+        budget_s = parsing.positive(WEEK_S)(args.budget)
+    except ValueError as error:
+        raise FleetmarkError(f"--budget is {args.budget!r}, but {error}.") from None
+    given = {
+        name: TRAITS[name]["repeats"].join(values) if "repeats" in TRAITS[name] else values[-1]
+        for name in MEASURING
+        if (values := getattr(args, name))
+    }
+    given |= {"batch_sizes": args.batch_size} if args.batch_size else {}
+    step, *others = make_steps(None, parse_values(given | {"model": args.model, "scenario": SERVER}))
+    if others or len(step.options.url or ()) > 1 or len(step.options.batch_sizes or ()) > 1:
+        raise FleetmarkError("tune takes one model, one variant, one batch size and one --url at a time.")
+    if args.out and any(Path(args.out).glob("trial-*")):
+        raise FleetmarkError(
+            f"{args.out} already holds a tuning, which is never overwritten. Choose another --out."
+        )
+    folder = results.choose_folder(args.out)
+    try:
+        return tune(step.options, args.repo, budget_s, folder)
+    finally:
+        results.remove_if_empty(folder)

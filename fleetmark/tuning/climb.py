@@ -1,0 +1,41 @@
+"""The search over settings. It needs no server: a `Trials` measures for it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from fleetmark.tuning.settings import Limits, Settings, neighbours
+
+# A rate search resolves 5%, so anything less than this may be noise.
+LEAST_GAIN = 1.08
+
+
+class Trials(Protocol):
+    def capacity_qps(self, settings: Settings) -> float | None:
+        """Search for the highest rate that keeps the bound, and confirm it. None when there is none."""
+
+    def passes(self, settings: Settings, qps: float) -> bool:
+        """Make one short run at this rate."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    settings: Settings
+    qps: float | None
+
+
+def climb(start: Settings, limits: Limits, trials: Trials) -> Iterator[Standing]:
+    """Yield the start's standing, then each better one. All are confirmed, so the caller may stop any time."""
+    best = Standing(start, trials.capacity_qps(start))
+    yield best
+    tried = {start}
+    while candidate := next((each for each in neighbours(best.settings, limits) if each not in tried), None):
+        tried.add(candidate)
+        to_beat = LEAST_GAIN * (best.qps or 0)
+        # Most candidates lose, and one short run shows that.
+        if to_beat and not trials.passes(candidate, to_beat):
+            continue
+        qps = trials.capacity_qps(candidate)
+        if qps and qps >= to_beat:
+            best = Standing(candidate, qps)
+            yield best

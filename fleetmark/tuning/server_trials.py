@@ -1,0 +1,117 @@
+"""Tries settings on a running Triton, by reloading the model, and puts back what it found."""
+
+import contextlib
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+
+from fleetmark.embedded.repository import Config
+from fleetmark.measure import run_locust
+from fleetmark.tuning.settings import Settings, settings_of, with_settings
+from loadgen import results
+from loadgen.control import Control, Refused
+from loadgen.errors import FleetmarkError
+from loadgen.options import Options
+from loadgen.plan import Step
+
+
+class OutOfTime(BaseException):
+    """The budget is spent. Like Ctrl-C, it passes every handler of ordinary errors."""
+
+
+class ServerTrials:
+    """Each run goes into a results folder of its own under `folder`."""
+
+    def __init__(self, control: Control, model: str, options: Options, folder: Path) -> None:
+        self._control, self._model, self._options, self._folder = control, model, options, folder
+        self.found: Config = control.config(model)
+        self._loaded: Settings | None = settings_of(self.found)
+        self._runs = 0
+        self._probe_s: float | None = None
+        self.searches: dict[Settings, Path] = {}
+
+    def capacity_qps(self, settings: Settings) -> float | None:
+        point = self._measure(settings, self._options, "searching")
+        if point is None or point["verdict"] == "invalid":
+            return None
+        if point["verdict"] != "valid":
+            raise FleetmarkError(
+                f"the generator, not the server, set the limit. {' '.join(point['reasons'])}"
+            )
+        self.searches[settings] = self._folder / f"trial-{self._runs}"
+        self._probe_s = point["duration_s"] / 2  # A confirmation lasts two probes.
+        return point["search"]["passing_qps"]
+
+    def passes(self, settings: Settings, qps: float) -> bool:
+        if qps > self._options.max_qps:
+            return False
+        options = replace(self._options, qps=qps, duration=self._options.duration or self._probe_s)
+        point = self._measure(settings, options, f"trying {qps:,.0f} queries/s")
+        return point is not None and point["verdict"] != "invalid"
+
+    def require_reloading(self) -> None:
+        try:
+            self._control.load(self._model, self.found)
+        except Refused as error:
+            raise FleetmarkError(
+                f"tuning reloads {self._model}, but {error}\n"
+                "Triton must run with --model-control-mode=explicit, as `fleetmark serve` and "
+                "Compose start it."
+            ) from None
+
+    def restore(self) -> None:
+        """Prefer the server's own file, so that later edits to it take effect as they did before."""
+        try:
+            with contextlib.suppress(Refused):
+                self._control.load(self._model)
+                if self._control.config(self._model) == self.found:
+                    return
+            self._control.load(self._model, self.found)
+        except FleetmarkError as error:
+            saved = self._folder / "config-as-found.json"
+            saved.write_text(json.dumps(self.found, indent=2))
+            raise FleetmarkError(
+                f"{self._model} could not be put back as it was: {error}\nReload it. Its config is in "
+                f"{saved}."
+            ) from None
+
+    def _measure(self, settings: Settings, options: Options, doing: str) -> results.Json | None:
+        print(f"{settings}: {doing}", file=sys.stderr)
+        if settings != self._loaded:
+            try:
+                self._loaded = None
+                self._control.load(self._model, with_settings(self.found, settings))
+                self._loaded = settings
+            except Refused as error:  # More instances may not fit.
+                print(f"  it does not load: {error}", file=sys.stderr)
+                return None
+        self._runs += 1
+        folder = results.choose_folder(str(self._folder / f"trial-{self._runs}"))
+        try:
+            run_locust([Step(options, "tune")], folder, options.processes)
+        finally:
+            results.remove_if_empty(folder)
+        points = results.read_summary(folder)["points"] if (folder / results.SUMMARY).exists() else []
+        if not points:
+            raise FleetmarkError(f"{self._model} could not be measured, for the reason above.")
+        return points[0]
+
+
+@contextlib.contextmanager
+def time_budget(seconds: float) -> Iterator[None]:
+    """Raise OutOfTime in the block when the time is up."""
+
+    def expire(number: int, frame: FrameType | None) -> None:
+        raise OutOfTime
+
+    previous = signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)

@@ -1,0 +1,101 @@
+"""One tuning, from the options to the winning config.pbtxt."""
+
+import copy
+import shutil
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from fleetmark.embedded.repository import Config, config_text, read_config
+from fleetmark.stage import plan_stage
+from fleetmark.tuning.climb import Standing, climb
+from fleetmark.tuning.server_trials import OutOfTime, ServerTrials, time_budget
+from fleetmark.tuning.settings import limits_of, settings_of, with_settings
+from loadgen.errors import EXIT_INVALID, EXIT_VALID, FleetmarkError
+from loadgen.options import Options
+from loadgen.subject import find_subject
+
+# These describe one load on one machine, and the embedded server sets them afresh each time.
+SET_AT_LOAD = ("fleetmark.system", "fleetmark.bare_samples_per_s")
+
+
+def tune(options: Options, repo: Path, budget_s: float, folder: Path) -> int:
+    stage = plan_stage(options, repo)
+    with ExitStack() as stack:
+        if stage:
+            server = stack.enter_context(stage.serving())
+            url = server.grpc_url if options.protocol == "grpc" else server.http_url
+            options = replace(stage.naming(options), url=[url], metrics_url=[server.metrics_url])
+        subject = find_subject(options)
+        name, bound = subject.name, subject.bounds[0]
+        options = replace(options, batch_sizes=subject.batch_sizes[:1])
+        trials = ServerTrials(subject.servers[0], name, options, folder)
+        if "ensemble_scheduling" in trials.found:
+            raise FleetmarkError(f"{name} is an ensemble, which has no instances. Tune each of its steps.")
+        if not stage:
+            trials.require_reloading()
+            stack.callback(trials.restore)
+
+        standings: list[Standing] = []
+        limits = limits_of(trials.found, subject.batch_sizes[0], bound.latency_ms)
+        try:
+            with time_budget(budget_s):
+                for standing in climb(settings_of(trials.found), limits, trials):
+                    standings.append(standing)
+        except OutOfTime:
+            if not standings:
+                raise FleetmarkError(
+                    f"--budget {budget_s:g} ran out before {name} was measured as it is. Allow more seconds."
+                ) from None
+            print(f"The budget of {budget_s:g} s is spent, with settings left to try.", file=sys.stderr)
+        finally:
+            # Also after Ctrl-C or a fault: what was confirmed is kept.
+            if standings:
+                print(f"\n{name}, Server at p{bound.percentile:g} {bound.latency_ms:g} ms")
+                print(describe(standings[0], standings[-1]))
+            if len(standings) > 1:
+                _write_winner(trials, standings[-1], repo if stage else None, folder)
+    return EXIT_VALID if standings[-1].qps else EXIT_INVALID
+
+
+def describe(before: Standing, after: Standing) -> str:
+    def line(label: str, standing: Standing) -> str:
+        rate = f"{standing.qps:,.1f} queries/s" if standing.qps else "no rate passes"
+        return f"  {label:<7}{rate:>20}   {standing.settings}"
+
+    if before == after:
+        return f"{line('before', before)}\nNothing that was tried did better, so the config stays as it is."
+    gain = f"   {after.qps / before.qps - 1:+.0%}" if before.qps and after.qps else ""
+    return f"{line('before', before)}\n{line('after', after)}{gain}"
+
+
+def _write_winner(trials: ServerTrials, winner: Standing, repo: Path | None, folder: Path) -> None:
+    name, path = trials.found["name"], folder / "config.pbtxt"
+    base = read_config(repo, name) if repo else _portable(trials.found)
+    try:
+        path.write_text(config_text(with_settings(base, winner.settings)), "utf-8")
+        if repo is None:
+            print(f"The winning config is {path}. Copy it into the server's repository to use it.")
+        else:
+            target = repo / name / "config.pbtxt"
+            if target.exists():
+                shutil.copy(target, folder / "config-before.pbtxt")
+                print(f"The former config is kept as {folder / 'config-before.pbtxt'}.")
+            Path(shutil.copy(path, target.with_suffix(".partial"))).replace(target)
+            print(f"Wrote {target}.")
+    except OSError as error:
+        raise FleetmarkError(f"cannot write {error.filename}: {error.strerror}.") from error
+    print(f"Size a fleet from it with: fleetmark size {trials.searches[winner.settings]} --peak-qps RATE")
+
+
+def _portable(served: Config) -> Config:
+    """A server's view of a config, without what ties it to that server."""
+    config = copy.deepcopy(served)
+    for key in SET_AT_LOAD:
+        config.get("parameters", {}).pop(key, None)
+    if config.get("runtime") == "model.py":  # The embedded server runs every backend through Python.
+        del config["runtime"]
+        if config.get("default_model_filename") == "model.py":
+            del config["default_model_filename"]
+    return config

@@ -1,0 +1,108 @@
+import shutil
+import time
+
+import pytest
+
+from fleetmark.cli import main
+from fleetmark.embedded.repository import read_config
+from fleetmark.tuning.climb import climb
+from fleetmark.tuning.server_trials import ServerTrials
+from fleetmark.tuning.settings import Limits, Settings, limits_of, neighbours, settings_of, with_settings
+from loadgen.address import parse_url
+from loadgen.control import Control
+from loadgen.results import ResultsWriter
+
+LIMITS = Limits(query_size=1, max_batch_size=64, may_batch=True, bound_ms=100)
+
+
+class KnownServer:
+    def __init__(self, capacity_qps):
+        self.capacity_qps = capacity_qps
+
+    def passes(self, settings, qps):
+        return qps <= (self.capacity_qps(settings) or 0)
+
+
+def test_the_climb_finds_the_best_of_all_three_settings():
+    def capacity(s):
+        by_count = {1: 100, 2: 190, 4: 300}.get(s.instances, 200)
+        return by_count * (1.3 if s.max_batch_size == 16 else 1) * (1.2 if s.queue_delay_us == 10_000 else 1)
+
+    first, *_, last = climb(Settings(1, 64, 0), LIMITS, KnownServer(capacity))
+    assert (first.qps, last.settings, last.qps) == (100, Settings(4, 16, 10_000), 468)
+
+
+def test_a_gain_within_the_noise_changes_nothing():
+    assert len(list(climb(Settings(1, 64, 0), LIMITS, KnownServer(lambda s: 100 + 3 * s.instances)))) == 1
+
+
+def test_a_start_at_which_no_rate_passes_can_still_be_mended():
+    server = KnownServer(lambda s: None if s.queue_delay_us > 100_000 else 50)
+    assert [standing.qps for standing in climb(Settings(1, 64, 500_000), LIMITS, server)] == [None, 50]
+
+
+def test_a_sequence_model_gets_no_dynamic_batcher():
+    config = {"max_batch_size": 8, "sequence_batching": {}}
+    assert neighbours(settings_of(config), limits_of(config, 1, 100)) == [Settings(2, 8, None)]
+
+
+def test_preferred_sizes_above_a_lowered_maximum_go():
+    config = {"max_batch_size": 64, "dynamic_batching": {"preferred_batch_size": [8, 64]}}
+    assert with_settings(config, Settings(1, 16, 0))["dynamic_batching"]["preferred_batch_size"] == [8]
+
+
+@pytest.fixture
+def instant_measurements(monkeypatch):
+    """Triton and its reloads are real. The load is not: a second instance simply doubles the capacity."""
+
+    def run_locust(steps, folder, processes):
+        options = steps[0].options
+        instances = settings_of(Control(parse_url(options.url[0])).config("add_one")).instances
+        if instances > 2:
+            raise KeyboardInterrupt
+        verdict = "valid" if (options.qps or 0) <= 100 * instances else "invalid"
+        writer = ResultsWriter(folder)
+        writer.add_point({"verdict": verdict, "duration_s": 4, "search": {"passing_qps": 100 * instances}})
+        writer.close()
+
+    monkeypatch.setattr("fleetmark.tuning.server_trials.run_locust", run_locust)
+    monkeypatch.setattr("fleetmark.tuning.settings.MOST_INSTANCES", 3)
+    # Queries of the largest size leave only the instance count to tune.
+    return ["tune", "add_one", "--latency-ms=100", "--batch-size=8"]
+
+
+def test_the_winner_is_shown_and_written_and_the_former_config_kept(
+    instant_measurements, small_repo, tmp_path, capsys
+):
+    repo = shutil.copytree(small_repo, tmp_path / "repo")
+    before = (repo / "add_one/config.pbtxt").read_text()
+    assert main([*instant_measurements, f"--repo={repo}", "--gpus=none", f"--out={tmp_path}/out"]) == 0
+    assert "after       200.0 queries/s   2 instances, no dynamic batching   +100%" in capsys.readouterr().out
+    assert read_config(repo, "add_one")["instance_group"] == [{"count": 2}]
+    assert (tmp_path / "out/config-before.pbtxt").read_text() == before
+
+
+def test_a_running_server_is_left_as_found_even_after_ctrl_c(
+    instant_measurements, triton, client, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("fleetmark.tuning.settings.MOST_INSTANCES", 4)
+    triton.load("add_one")
+    found = client.get_model_config("add_one")
+    assert main([*instant_measurements, f"--url={triton.http_url}", f"--out={tmp_path}"]) == 130
+    assert client.get_model_config("add_one") == found
+    assert "count: 2" in (tmp_path / "config.pbtxt").read_text()
+
+
+def test_the_budget_ends_a_trial_that_runs_on(triton, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(ServerTrials, "capacity_qps", lambda *_: 100)
+    monkeypatch.setattr(ServerTrials, "passes", lambda *_: time.sleep(600))
+    triton.load("add_one")
+    arguments = [
+        "add_one",
+        "--latency-ms=100",
+        "--budget=0.2",
+        f"--url={triton.http_url}",
+        f"--out={tmp_path}",
+    ]
+    assert main(["tune", *arguments]) == 0
+    assert "the config stays as it is" in capsys.readouterr().out
