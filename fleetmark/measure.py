@@ -24,14 +24,13 @@ PR_SET_PDEATHSIG = 1
 def measure(steps: list[Step], repo: Path, folder: Path) -> int:
     """Add the steps' points to a results folder, and return the exit status. Finished points are skipped."""
     stages = [plan_stage(step.options, repo) for step in steps]  # refuses bad input before any export
-    runs = groupby(zip(steps, stages, strict=True), lambda pair: (pair[1], pair[0].options.processes))
     statuses = []
-    for (stage, processes), pairs in runs:
+    for stage, pairs in groupby(zip(steps, stages, strict=True), lambda pair: pair[1]):
         group = [step for step, _ in pairs]
         if stage is None:
-            statuses.append(run_locust(group, folder, processes))
+            statuses += _run_each(group, folder)
         elif not _finished(group, folder):
-            statuses.append(_run_embedded(group, stage, folder, processes))
+            statuses += _run_embedded(group, stage, folder)
     points = _points(folder)
     status = results.exit_status(points)
     return EXIT_INVALID if status == EXIT_VALID and any(statuses) else status
@@ -80,7 +79,13 @@ def run_locust(steps: list[Step], folder: Path, processes: int | None = None) ->
     return status
 
 
-def _run_embedded(steps: list[Step], stage: Stage, folder: Path, processes: int | None) -> int:
+def _run_each(steps: list[Step], folder: Path) -> list[int]:
+    """One Locust for each stretch of steps with the same number of workers."""
+    stretches = groupby(steps, lambda step: step.options.processes)
+    return [run_locust(list(stretch), folder, processes) for processes, stretch in stretches]
+
+
+def _run_embedded(steps: list[Step], stage: Stage, folder: Path) -> list[int]:
     try:
         with stage.serving() as server:
             served = []
@@ -88,12 +93,12 @@ def _run_embedded(steps: list[Step], stage: Stage, folder: Path, processes: int 
                 url = server.grpc_url if step.options.protocol == "grpc" else server.http_url
                 options = replace(stage.naming(step.options), url=[url], metrics_url=[server.metrics_url])
                 served.append(replace(step, options=options))
-            return run_locust(served, folder, processes)
+            return _run_each(served, folder)
     except FleetmarkError as error:
         if not _points(folder):
             raise
         print(f"fleetmark: {error}", file=sys.stderr)  # one model that cannot be served does not end a suite
-        return EXIT_NOTHING_DONE
+        return [EXIT_NOTHING_DONE]
 
 
 def _points(folder: Path) -> list[results.Json]:
