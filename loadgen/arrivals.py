@@ -1,5 +1,6 @@
 """When Server queries are due: a Poisson schedule or a replayed file, and each worker's share of it."""
 
+import re
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -59,7 +60,8 @@ def read_arrivals(path: Path) -> np.ndarray:
         try:
             is_date, seconds = _seconds(text)
         except ValueError as error:
-            if times or text[:1].isdigit():
+            # Below a header, only another header may come before the first time: the first was a title.
+            if times or text[:1].isdigit() or (header and _is_header(header) and not _is_header(row)):
                 raise FleetmarkError(
                     f"{path}, line {row.line}: {error}. An arrival time is a number of seconds, such as "
                     "12.5, or a date and time, such as 2026-01-31T12:00:00.250."
@@ -82,6 +84,10 @@ def read_arrivals(path: Path) -> np.ndarray:
             "seconds, name the unit in a header: time_ms, time_us or time_ns."
         )
     return np.round((due_s - due_s[0]) * 1e9).astype(np.int64)
+
+
+def _is_header(row: Row) -> bool:
+    return bool(re.search(r"time|arriv|date|second|\b[mun]?s\b", row.cells[0], re.IGNORECASE))
 
 
 def _time_cell(path: Path, row: Row, header: Row | None) -> str:

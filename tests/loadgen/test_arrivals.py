@@ -64,6 +64,7 @@ def test_arrival_files_as_people_save_them(tmp_path, content):
     ("content", "words"),
     [
         ("1\n2\nsoon\n", "line 3: 'soon' is not a number"),
+        ("time\nn/a\n1\n2\n", "line 2: 'n/a' is not a number"),
         ("1\nnan\n", "line 2: 'nan' is not a finite number"),
         ("1\n-2\n", "line 2: the arrival time '-2' is negative"),
         ("0,5\n1,5\n", "line 1: '0,5' could be one number or two columns"),
