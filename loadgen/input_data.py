@@ -200,7 +200,7 @@ def _json_tensor(value: Any, tensor: Tensor) -> np.ndarray:
         array = np.asarray(content)
     if shape is None and array.ndim > 1:
         return array
-    shape = shape or tensor.shape
+    shape = [int(size) for size in shape or tensor.shape]
     fixed = math.prod(size for size in shape if size != -1)
     if shape.count(-1) > 1 or (array.size % fixed if -1 in shape else array.size != fixed):
         raise ValueError(

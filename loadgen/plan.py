@@ -61,6 +61,8 @@ def read_plan(path: Path) -> list[Json]:
         plan = tomllib.loads(read_text(path, MAX_PLAN_BYTES))
     except tomllib.TOMLDecodeError as error:
         raise FleetmarkError(f"{path} is not valid TOML: {error}.") from None
+    if not plan:
+        raise FleetmarkError(f'{path} is empty. A plan holds options, such as model = "resnet50".')
     tables: object = next((plan.pop(key) for key in list(plan) if key.lower() == "step"), [{}])
     if not isinstance(tables, list) or not tables or not all(isinstance(table, dict) for table in tables):
         raise FleetmarkError(

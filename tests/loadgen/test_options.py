@@ -137,6 +137,7 @@ def test_without_a_scenario_a_rate_means_server_and_nothing_means_both():
     [
         ("[[step]]\nduraton = 5", r"plan.toml, step 1: duraton is not an option. Did you mean duration\?"),
         ("percentile = 0.99", r"plan.toml: percentile is 0.99, but must be .* Did you mean 99\?"),
+        ("# nothing", "is empty"),
         ("duration = 1,5", "not valid TOML: .*line 1"),
         ("[step]\nqps = 1", "double brackets"),
         ("[[step]]\nscenario = 'offline'\nqps = 1", "step 1: qps belongs to the server scenario"),
