@@ -22,6 +22,11 @@ def limit_tables(run: Run, measured: list[Kernels]) -> list[Table]:
         if kernels.on_gpu and not run.system["gpu_name"]:
             notes.append("Note: the run does not name its GPU (--gpu-name), and this card was taken for it.")
         notes += dict.fromkeys(_why_no_share(*pair) for pair in alike if pair[1].shares.matrix is None)
+        if any((found.shares.matrix or 0) > 1 for _, found in alike):
+            notes.append(
+                "Note: a share over 100% means that the server has faster kernels than PyTorch's, "
+                "or that the ceilings were measured beside other work."
+            )
         title = f"Likely limits, against the ceilings of {kernels.hardware} in {kernels.run.name}"
         tables.append(Table(title, [_row(*pair) for pair in alike], WORDS, notes))
     if others := [point for point, found in pairs if not found]:

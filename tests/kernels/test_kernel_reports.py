@@ -52,11 +52,12 @@ def test_points_beside_ceilings_get_their_share_and_limit_in_every_format(cli, t
         (point(), {"gpu_name": "Other"}, "ran on Other, and the ceilings are those of NVIDIA Card 1"),
         (point(), {"gpu_name": None}, "does not name its GPU"),
         (point(gpus=None), {}, "--gpu-count"),
+        (point(flops_per_sample=200e9), {}, "a share over 100%"),
         (point(precision="fp8"), {}, "the peak of fp8 was not measured"),
         (point(flops_per_sample=None), {}, "net does not state its operations"),
     ],
 )
-def test_report_says_what_a_share_lacks(cli, tmp_path, measured, system, words):
+def test_report_says_when_a_share_is_missing_or_doubtful(cli, tmp_path, measured, system, words):
     folders = write(tmp_path / "run", [measured], **system), write(tmp_path / "card", kernels=CEILINGS)
     assert words in cli("report", *folders).out
 
