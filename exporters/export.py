@@ -1,10 +1,15 @@
 """Exports one variant of a suite network: build, convert, check, describe, and put in place."""
 
 import gc
+import re
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from exporters import fp8, torch_format
 from exporters.agreement import TOLERANCES, Arrays, Runner, check_agreement
@@ -34,7 +39,7 @@ def export_variant(variant: Variant, repo: Path) -> str:
         progress(name, "up to date")
         return name
 
-    with staged(repo, name) as model_dir:
+    with _explaining_shortages(name), staged(repo, name) as model_dir:
         progress(
             name, f"converting, with {f'the weights of {checkpoint}' if checkpoint else 'seeded weights'}"
         )
@@ -87,6 +92,22 @@ def _check(variant: Variant, run: Runner, source: Network) -> dict[str, float]:
     return check_agreement(
         variant.name, run, disagreement, batches, outputs=source.outputs, tolerance=tolerance
     )
+
+
+@contextmanager
+def _explaining_shortages(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # torch reports a failed allocation on the CPU as a plain RuntimeError.
+        if isinstance(error, RuntimeError) and not re.search("out of memory|allocate memory", str(error)):
+            raise
+        raise ExportError(
+            f"exporting {name} ran out of memory, and nothing was written. Ask for a smaller model, or stop "
+            "what else uses the memory. CUDA_VISIBLE_DEVICES='' keeps the check off a busy GPU."
+        ) from error
+    except SafetensorError as error:  # a full disk
+        raise ExportError(f"could not write {name}: {error}.") from error
 
 
 def progress(name: str, message: str) -> None:

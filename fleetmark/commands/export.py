@@ -82,6 +82,8 @@ def main(args: argparse.Namespace) -> int:
     print(json.dumps(names) if args.format == "json" else "\n".join(names))
     repo = "" if args.repo == DEFAULT_REPO else f" --repo {shlex.quote(str(args.repo))}"
     print(f"Next: fleetmark run{repo} --model {names[0]}", file=sys.stderr)
+    if not repo and runtimes != ["torch"]:
+        print("Or, in NVIDIA's container: docker compose up", file=sys.stderr)
     return 0
 
 

@@ -2,7 +2,7 @@
 
 BERT = {"layers": 2, "width": 32, "heads": 2, "vocabulary": 100, "sequence_length": 12}
 TRANSFORMER_XL = {
-    "layers": 2,
+    "layers": 1,
     "width": 64,
     "heads": 2,
     "sequence_length": 6,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from exporters import torch_format
 from exporters.config import read_config, read_description, write_config
@@ -80,6 +81,7 @@ def interrupt(_):
         (lambda output: output * np.nan, ExportError, "NaN or infinity in probability"),
         (lambda output: output[:1], ExportError, r"\[1, 1\], but should give float32 \[1024, 1\]"),
         (lambda output: np.roll(output, 1), ExportError, "at batch size 1024"),
+        (lambda _: torch.empty(2**58), ExportError, "ran out of memory"),
         (interrupt, KeyboardInterrupt, None),
     ],
 )
