@@ -52,6 +52,7 @@ class Job:
     urls: list[str]
     access: Access
     binary: bool  # false for a server that takes tensors only as JSON
+    triton: bool  # whether the server is Triton, whose connections need spreading over its threads
     targets: list[Target]
     batch_size: int
     seed: int

@@ -30,6 +30,8 @@ def check_steps(steps: list[Step]) -> list[tuple[Step, Subject]]:
 
 
 def run_steps(checked: list[tuple[Step, Subject]], generator: Generator, writer: ResultsWriter) -> None:
+    if "kernels" in writer.summary:
+        raise FleetmarkError(f"{writer.folder} holds a run of `fleetmark kernels`. Name another with --out.")
     points = writer.summary["points"]
     finished = {point.get("key") for point in points}
     todo = [

@@ -62,6 +62,7 @@ class Subject:
             urls=[str(server.address) for server in self.servers],
             access=self.access,
             binary=self.binary,
+            triton=self.server.get("name") == "triton",
             targets=targets,
             batch_size=batch_size,
             seed=options.seed,

@@ -25,7 +25,7 @@ from loadgen.wire.http2 import GrpcPool
 from loadgen.wire.request import Request
 from loadgen.wire.supply import Supply
 
-SPARE_FILES = 64
+SPARE_FILES = 96
 
 
 def split(total: int, worker: int, workers: int) -> int:

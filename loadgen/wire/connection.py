@@ -39,6 +39,7 @@ class Pool:
     """The connections to one server."""
 
     sink: Sink  # set by each run
+    opened_together = 4  # few: a full listen queue would cost a second's wait for the retransmission
 
     def __init__(self, address: Address, access: Access, alpn: str) -> None:
         self.address = address
@@ -60,14 +61,17 @@ class Pool:
 
     def open_ahead(self, queries: int) -> None:
         """Open connections for that many queries in flight. The run opens any that are still missing."""
+        opening: list[Connection] = []
         with gevent.Timeout(5, False):
             while (missing := self.connections_for(queries) - len(self.connections)) > 0:
-                # A few at a time: a full listen queue would cost a second's wait for the retransmission.
-                opening = [self.open_one() for _ in range(min(missing, 4))]
-                while not all(connection.connected or connection.closed for connection in opening):
+                opening = [self.open_one() for _ in range(min(missing, self.opened_together))]
+                while not all(connection.is_ready() or connection.closed for connection in opening):
                     gevent.sleep(0.0001)
                 if any(connection.closed for connection in opening):
                     return
+        for connection in opening:
+            if not connection.is_ready():
+                connection.close()
 
     def in_flight(self) -> list[Query]:
         return [query for connection in self.connections for query in connection.in_flight()]
@@ -123,6 +127,9 @@ class Connection:
         self._reader = pool.loop.io(self.sock.fileno(), READ)
         self._writer = pool.loop.io(self.sock.fileno(), WRITE)
         self._writer.start(self._on_connect)
+
+    def is_ready(self) -> bool:
+        return self.connected
 
     def received(self, data: memoryview) -> None:
         raise NotImplementedError

@@ -10,7 +10,7 @@ import httptools
 
 from loadgen import status
 from loadgen.address import Address
-from loadgen.job import Job
+from loadgen.job import Job, Target
 from loadgen.wire.connection import Connection, Pool
 from loadgen.wire.request import Query, Request
 
@@ -22,9 +22,19 @@ class HttpPool(Pool):
         heads = [_head(address, job, request) for request in requests]
         # For each request: the whole message when it is small, else its head alone.
         self._messages = [h if r.span else h + r.body for h, r in zip(heads, requests, strict=True)]
+        # Triton gives a new connection to its first HTTP thread that is free, for good. Opened gently, all
+        # would share one thread, which caps the bytes a second and drops answers when a few hundred are due
+        # at once. So they are opened in bursts, each keeping its thread busy with a harmless question.
+        self._greeting = b""
+        if job.triton:
+            self.opened_together = 64
+            self._greeting = _message(f"GET {_path(address, job.targets[0])}/config", address, job, {})
+
+    def connections_for(self, queries: int) -> int:
+        return max(queries, 32) if self._greeting else queries  # enough for a burst
 
     def open_one(self) -> Connection:
-        self.idle.append(HttpConnection(self))
+        self.idle.append(HttpConnection(self, self._greeting))
         return self.idle[-1]
 
     def send(self, query: Query) -> None:
@@ -39,24 +49,29 @@ class HttpPool(Pool):
 
 
 def _head(address: Address, job: Job, request: Request) -> bytes:
-    target = job.targets[request.target]
-    version = f"/versions/{quote(target.version, safe='')}" if target.version else ""
-    # No Accept-Encoding: Triton would compress every answer, whatever its size.
-    headers = {"host": address.authority, "content-type": "application/json"}
+    headers = {"content-type": "application/json", "content-length": str(len(request.body))}
     if request.json_bytes is not None:
         headers["content-type"] = "application/octet-stream"
         headers["inference-header-content-length"] = str(request.json_bytes)
-    headers |= {name.lower(): value for name, value in job.access.headers.items()}
-    headers["content-length"] = str(len(request.body))
-    lines = [f"POST {address.prefix}/v2/models/{quote(target.model, safe='')}{version}/infer HTTP/1.1"]
-    lines += [f"{name.title()}: {value}" for name, value in headers.items()]
+    return _message(f"POST {_path(address, job.targets[request.target])}/infer", address, job, headers)
+
+
+def _path(address: Address, target: Target) -> str:
+    version = f"/versions/{quote(target.version, safe='')}" if target.version else ""
+    return f"{address.prefix}/v2/models/{quote(target.model, safe='')}{version}"
+
+
+def _message(start: str, address: Address, job: Job, headers: dict[str, str]) -> bytes:
+    # No Accept-Encoding: Triton would compress every answer, whatever its size.
+    headers = {"host": address.authority} | headers | {n.lower(): v for n, v in job.access.headers.items()}
+    lines = [f"{start} HTTP/1.1", *(f"{name.title()}: {value}" for name, value in headers.items())]
     return "\r\n".join([*lines, "", ""]).encode()
 
 
 class HttpConnection(Connection):
     pool: HttpPool
 
-    def __init__(self, pool: HttpPool) -> None:
+    def __init__(self, pool: HttpPool, greeting: bytes = b"") -> None:
         super().__init__(pool)
         self.query: Query | None = None
         self._code = 0  # the status of a complete answer
@@ -64,6 +79,17 @@ class HttpConnection(Connection):
         self._body: list[bytes] = []
         self.on_body = self._body.append  # httptools looks up the callbacks named on_*
         self._parser = httptools.HttpResponseParser(self)
+        self._greeting = bool(greeting)  # whether its answer is still to come
+        if greeting:
+            sent = 0
+            with suppress(
+                OSError
+            ):  # a near server has accepted already, and the question cannot come too soon
+                sent = self.sock.send(greeting) if self.sock and not pool.tls else 0
+            self.write(greeting[sent:])
+
+    def is_ready(self) -> bool:
+        return self.connected and not self._greeting
 
     def on_message_complete(self) -> None:
         code = self._parser.get_status_code()
@@ -74,8 +100,8 @@ class HttpConnection(Connection):
 
     def received(self, data: memoryview) -> None:
         query = self.query
-        if query is None:  # such as a proxy's 408 before it closes an idle connection
-            self.close()
+        if query is None:
+            self._received_while_idle(data)
             return
         try:
             self._parser.feed_data(data)
@@ -118,6 +144,18 @@ class HttpConnection(Connection):
                 self.pool.idle.remove(self)
         self.query = None
         super().close()
+
+    def _received_while_idle(self, data: memoryview) -> None:
+        if self._greeting:
+            with suppress(httptools.HttpParserError, httptools.HttpParserUpgrade):
+                self._parser.feed_data(data)
+                if not self._code:
+                    return
+                if self._reusable:
+                    self._code, self._greeting, self._used = 0, False, True
+                    self._body.clear()
+                    return
+        self.close()  # such as after a proxy's 408, with which it ends an idle connection
 
     def _end(self, query: Query, status: int, message: str) -> None:
         self.close()

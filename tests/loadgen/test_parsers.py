@@ -55,7 +55,9 @@ def one_query(kind, body=b"x"):
             parse_url(f"127.0.0.1:{listener.getsockname()[1]}"),
             Request(0, 0, 0, body, keep=True),
         )
-        pool = kind(address, Job([], Access(), True, [Target("m", "", True, [], [])], 1, 0, 1), [request])
+        pool = kind(
+            address, Job([], Access(), True, False, [Target("m", "", True, [], [])], 1, 0, 1), [request]
+        )
         pool.sink = Sink()
         pool.send((request, 0, 0))
         try:

@@ -4,12 +4,17 @@ import json
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from tritonclient.http import InferenceServerClient
 
 from loadgen.address import parse_url
 from loadgen.control import Control, Refused
 from loadgen.errors import FleetmarkError
+from loadgen.job import Load
+from loadgen.plan import make_steps
+from loadgen.run import check_steps
+from tests.loadgen.support import OneWorker
 from tests.loadgen.triton_models import SLEEP_S
 
 BRIEFLY = {"scenario": "offline", "concurrency": 4, "duration": 0.3}
@@ -50,6 +55,23 @@ def test_the_servers_statistics_belong_to_the_measured_queries(url, measure):
     assert 0 < server["queue_ms"] < point["latency_ms"]["mean"]
     assert (point["device"], point["gpus"], point["replicas"], server["power_w"]) == ("cpu", None, 1, None)
     assert point["transport"] == url[:4]
+
+
+def test_connections_are_open_and_idle_before_the_clock_starts(triton):
+    ((_, subject),) = check_steps(
+        make_steps(None, {"url": [triton.http_url], "model": ["sleeper"], "concurrency": 80})
+    )
+    generator = OneWorker()
+    generator.prepare(subject.job(1, subject.targets), 10)
+    try:
+        generator.worker.connect(Load(0, 1, 10, concurrency=80))
+        port = parse_url(triton.http_url).port
+        ours = [c for c in psutil.Process().net_connections() if c.raddr and c.raddr.port == port]
+        assert [connection.status for connection in ours] == ["ESTABLISHED"] * 80
+        records = generator.run(Load(0, 1, 10, concurrency=80)).records
+        assert (len(records), records.errors) == (80, 0)
+    finally:
+        generator.release()
 
 
 def test_one_message_lists_every_missing_dimension(url, measure):
