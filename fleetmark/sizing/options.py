@@ -15,6 +15,8 @@ def _share(value: Any) -> float:
     number = positive(100)(written.removesuffix("%")) / (100 if written.endswith("%") else 1)
     if number > 1:
         raise ValueError(f"must be at most 1. Did you mean {number / 100:g}?")
+    if number < 0.001:
+        raise ValueError("must be from 0.001 to 1")
     return round(number, 12)
 
 

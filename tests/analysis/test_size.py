@@ -196,6 +196,7 @@ def test_other_limits_are_warned_of(size, saved, points, flags, warning):
     [
         *((f"--peak-qps={value}", "--peak-qps is") for value in ("0", "-1", "nan", "inf", "lots")),
         ("--max-utilization=80", "Did you mean 0.8?"),
+        ("--scaling=1e-13", "from 0.001 to 1"),
         ("--growth=30%", "1.3 is 30% more"),
         ("--zones=1.5", "whole number"),
         ("--model=resnet5", "Did you mean resnet50?"),
