@@ -53,7 +53,7 @@ def format_summary(summary: Json) -> str:
         alike = list(group)
         remarks = [line for point in alike for line in remarks_on(point)]
         notes = list(dict.fromkeys(f"Note: {note}" for point in alike for note in point.get("notes") or ()))
-        lines = [heading, *_grid([row(point) for point in alike]), *remarks, *notes]
+        lines = [heading, *grid([row(point) for point in alike], LEFT_ALIGNED), *remarks, *notes]
         blocks.append("\n".join(map(printable, lines)))
     if short := [
         point["duration_s"] for point in points if (point.get("duration_s") or FULL_LENGTH_S) < FULL_LENGTH_S
@@ -125,14 +125,20 @@ def _heading(point: Json, system: Json) -> str:
     return " · ".join(str(part) for part in parts if part)
 
 
-def _grid(rows: list[dict[str, str]]) -> list[str]:
-    titles = [title for title in max(rows, key=len) if any(cells.get(title, "-") != "-" for cells in rows)]
-    lines = [titles, *([cells.get(title, "-") for title in titles] for cells in rows)]
-    widths = [max(len(line[column]) for line in lines) for column in range(len(titles))]
+def grid(rows: list[dict[str, str]], left: tuple[str, ...] = ()) -> list[str]:
+    """Aligned lines under a line of titles. A column that is "-" throughout is left out."""
+    titles = filled_columns(rows)
+    lines = [[printable(t) for t in titles], *([printable(r.get(t, "-")) for t in titles] for r in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return [
         "  ".join(
-            cell.ljust(width) if title in LEFT_ALIGNED else cell.rjust(width)
+            cell.ljust(width) if title in left else cell.rjust(width)
             for cell, title, width in zip(line, titles, widths, strict=True)
         ).rstrip()
         for line in lines
     ]
+
+
+def filled_columns(rows: list[dict[str, str]]) -> list[str]:
+    titles = dict.fromkeys(title for row in sorted(rows, key=len, reverse=True) for title in row)
+    return [title for title in titles if any(row.get(title, "-") != "-" for row in rows)]

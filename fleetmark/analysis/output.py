@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from fleetmark.analysis.runs import Run
 from loadgen.errors import FleetmarkError
 from loadgen.results import SUMMARY
+from loadgen.table import filled_columns, grid
 from loadgen.textfile import printable
 
 if TYPE_CHECKING:
@@ -65,20 +66,6 @@ def write(content: bytes, out: Path | None) -> None:
         raise FleetmarkError(f"cannot write {out}: {error.strerror}. Choose another --out.") from None
 
 
-def grid(rows: list[dict[str, str]], left: tuple[str, ...] = ()) -> list[str]:
-    """Aligned lines under a line of titles. A column that is "-" throughout is left out."""
-    titles = _filled_columns(rows)
-    lines = [[printable(t) for t in titles], *([printable(r.get(t, "-")) for t in titles] for r in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if title in left else cell.rjust(width)
-            for cell, title, width in zip(line, titles, widths, strict=True)
-        ).rstrip()
-        for line in lines
-    ]
-
-
 @dataclass(frozen=True)
 class Table:
     """Cells of text, which the terminal and the HTML report both show."""
@@ -90,12 +77,7 @@ class Table:
 
     @property
     def columns(self) -> list[str]:
-        return _filled_columns(self.rows)
+        return filled_columns(self.rows)
 
     def as_text(self) -> str:
         return "\n".join(map(printable, [self.title, *grid(self.rows, self.left), *self.notes]))
-
-
-def _filled_columns(rows: list[dict[str, str]]) -> list[str]:
-    titles = dict.fromkeys(title for row in sorted(rows, key=len, reverse=True) for title in row)
-    return [title for title in titles if any(row.get(title, "-") != "-" for row in rows)]
