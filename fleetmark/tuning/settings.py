@@ -57,6 +57,9 @@ def with_settings(config: Config, settings: Settings) -> Config:
         preferred = batcher.pop("preferred_batch_size", [])
         if smaller := [size for size in preferred if size < settings.max_batch_size]:
             batcher["preferred_batch_size"] = smaller
+    # The container's TensorRT backend refuses a CUDA graph above the maximum too.
+    specs = config.get("optimization", {}).get("cuda", {}).get("graph_spec", [])
+    specs[:] = [spec for spec in specs if int(spec.get("batch_size", 0)) <= settings.max_batch_size]
     return config
 
 

@@ -17,8 +17,9 @@ from exporters.tensorrt.builder import PythonBuilder
 from exporters.tensorrt.engine import ensure_engine, why_stale
 from exporters.tensorrt.variant import prepare_build
 from fleetmark import verify_gpu
-from fleetmark.embedded import Gpu, embedded_triton
+from fleetmark.embedded import Gpu, embedded_triton, repository
 from fleetmark.embedded.engines import expect_engine_build
+from fleetmark.tuning.settings import Settings, with_settings
 from loadgen.errors import FleetmarkError
 
 STAND_IN = Path(__file__).with_name("stand_in")
@@ -61,6 +62,11 @@ def test_the_queue_delay_follows_the_latency_bound(folder, bound_ms, delay_us):
     describe(config, {"latency_ms": bound_ms})
     prepare_build(config, folder.parent, {}, [], [])
     assert config.dynamic_batching.max_queue_delay_microseconds == delay_us
+
+
+def test_tuning_drops_the_cuda_graphs_above_a_lowered_maximum(folder):
+    tuned = with_settings(repository.read_config(folder.parents[1], folder.parent.name), Settings(1, 4, 0))
+    assert [spec["batch_size"] for spec in tuned["optimization"]["cuda"]["graph_spec"]] == [1, 2, 3, 4]
 
 
 def test_a_graph_that_waits_for_the_gpu_gets_no_cuda_graphs(tmp_path, write_graph, export):
