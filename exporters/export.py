@@ -125,11 +125,15 @@ def _fetch(variant: Variant, checkpoint: str) -> Path | None:
 
 
 def _write_torch(variant: Variant, source: Network, version_dir: Path) -> tuple[Runner, dict[str, Any]]:
+    facts: dict[str, Any] = {}
     if variant.precision == "fp8":
-        source = fp8.quantise(source, variant.calibration_samples())
+        samples = variant.calibration_samples()
+        source = fp8.quantise(source, samples)
+        origin = "synthetic" if variant.user_samples is None else "user"
+        facts["calibration"] = {"samples": len(samples), "source": origin}
     torch_format.write(version_dir, variant.network, source, variant.precision)
     size = (version_dir / torch_format.WEIGHTS_FILE).stat().st_size
-    return torch_format.runner(version_dir), {"weight_bytes": size}
+    return torch_format.runner(version_dir), facts | {"weight_bytes": size}
 
 
 def _write_onnx(variant: Variant, source: Network, version_dir: Path) -> tuple[Runner, dict[str, Any]]:
