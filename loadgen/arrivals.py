@@ -10,9 +10,8 @@ import numpy as np
 from loadgen.errors import FleetmarkError
 from loadgen.textfile import Row, parse_number, read_rows
 
-# Due times are made a chunk at a time: a whole schedule could outweigh its records, and a chunk
-# this small does not delay a send.
-CHUNK = 512
+# Due times are made a chunk at a time, since a whole schedule would add a third to the records' memory.
+CHUNK = 8192
 MAX_REPLAY_S = 7 * 24 * 3600
 UNITS_S = {"ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 

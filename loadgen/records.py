@@ -47,7 +47,9 @@ class Records:
         return (self.done - self.due)[chosen]
 
     def pack(self) -> dict[str, bytes]:
-        return {name: getattr(self, name).astype(dtype).tobytes() for name, dtype in COLUMNS.items()}
+        return {
+            name: getattr(self, name).astype(dtype, copy=False).tobytes() for name, dtype in COLUMNS.items()
+        }
 
     @classmethod
     def unpack(cls, columns: dict[str, bytes] | dict[str, bytearray]) -> "Records":

@@ -74,9 +74,24 @@ def exactness() -> None:
         check("p50 within 0.25 ms", f"{ours['p50'] - 2:+.3f} ms", abs(ours["p50"] - 2) <= 0.25)
 
 
+def _stalled_share(seconds: float = 3) -> float:
+    """The share of time that a loop which only reads the clock loses in pauses of over 100 us."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, CLIENT_CORE)
+    start = last = time.monotonic()
+    stalled_s = 0.0
+    while last - start < seconds:
+        now = time.monotonic()
+        stalled_s += now - last if now - last > 1e-4 else 0
+        last = now
+    os.sched_setaffinity(0, allowed)
+    return stalled_s / seconds
+
+
 def lateness() -> None:
     """How late the sends are at 10,000 queries/s on one core."""
     with null_server(service_us=2000) as url:
+        print(f"  the machine itself pauses this core for {_stalled_share():.2%} of the time")
         points = [
             clients.fleetmark_point(url, *SERVER, "--qps=10000", cores=CLIENT_CORE) for _ in range(ROUNDS)
         ]

@@ -18,7 +18,8 @@ from loadgen.wire.request import Query, Request
 from loadgen.wire.timer import Timer
 
 NEVER = 2**62
-TICK_S = 0.25  # how often records leave the hot path, and timeouts are looked for
+TICK_S = 0.25  # how often timeouts and hopeless runs are looked for
+TICKS_A_BLOCK = 4
 BURST = 32  # sends in a row before the answers get their turn
 # A sleeping core takes tens of microseconds to wake, so the timer fires this early and the loop polls.
 LEAD_NS = 100_000
@@ -47,7 +48,7 @@ class Driver:
         draws = np.random.default_rng([load.seed, worker]).permutation(8209) % len(pools)
         self._route = cycle([pools[draw].send for draw in draws]).__next__
         self._log = array("q")  # four numbers a query: due, sent, done, and model << 16 | status
-        self._in_flight = 0
+        self._reviewed = self._ticks = self._in_flight = 0
         self._sending = True
         self._drained = Event()
         self._closed_loop = load.concurrency is not None
@@ -67,9 +68,9 @@ class Driver:
 
     def run(self, start_ns: int, schedule: Iterator[np.ndarray]) -> Report:
         """Run from that monotonic time until every query has ended. A closed loop has no schedule."""
-        self._start_ns = self._last_success_ns = start_ns
+        self._start_ns = start_ns
         self._end_ns = start_ns + round(self._load.duration_s * 1e9)
-        self._schedule = chain.from_iterable((due + start_ns).tolist() for due in schedule)
+        self._schedule = chain.from_iterable((due + start_ns).data for due in schedule)
         for pool in self._pools:
             pool.sink = self
         self._timer = Timer(gevent.get_hub().loop, self._begin_loop if self._closed_loop else self._on_timer)
@@ -191,7 +192,8 @@ class Driver:
             self._drained.set()
 
     def _on_failure(self, code: int, body: Sequence[bytes]) -> None:
-        self._failed = True
+        if not self._failed:
+            self._failed, self._last_success_ns = True, monotonic_ns()
         if str(code) not in self._messages:
             self._messages[str(code)] = b"".join(body)[:4096].decode(errors="replace")
 
@@ -206,30 +208,38 @@ class Driver:
             self._expire(NEVER, status.ABANDONED)
         elif self._in_flight and now - self._start_ns > timeout_ns:
             self._expire(now - timeout_ns, status.TIMED_OUT)
-        self._hand_over()
+        self._ticks += 1
+        if self._failed or self._load.give_up:
+            self._review(now)
+        # Each hand-over holds up the schedule for most of a millisecond, so an open loop has few.
+        if self._closed_loop or self._ticks % TICKS_A_BLOCK == 0:
+            self._hand_over()
+
+    def _review(self, now: int) -> None:
+        """Stop a run that only fails, or a probe that can no longer pass."""
+        due, _, done, ending = np.frombuffer(self._log[self._reviewed :], np.int64).reshape(-1, 4).T
+        self._reviewed = len(self._log)
+        failed = ending & 0xFFFF != status.OK
+        if failed.all():
+            self._failures_in_a_row += len(failed)
+        else:
+            self._failures_in_a_row, self._last_success_ns = 0, now
         if self._failures_in_a_row >= SUSTAINED_FAILURES and now - self._last_success_ns > SUSTAINED_NS:
             self.stop(job.ERRORS)
-        elif self._load.give_up and self._sending:
-            misses = self._misses.copy()
-            for request, due, _ in chain.from_iterable(pool.in_flight() for pool in self._pools):
-                misses[request.target] += now - due > self._load.give_up[request.target][0]
-            if any(count > allowed for count, (_, allowed) in zip(misses, self._load.give_up, strict=True)):
-                self.stop(job.HOPELESS)
+        if self._load.give_up and self._sending:
+            waiting = [query for pool in self._pools for query in pool.in_flight()]
+            for model, (bound_ns, allowed) in enumerate(self._load.give_up):
+                missed = (failed | (done - due > bound_ns)) & (ending >> 16 == model)
+                self._misses[model] += int(np.count_nonzero(missed))
+                overdue = sum(1 for q in waiting if now - q[1] > bound_ns and q[0].target == model)
+                if self._misses[model] + overdue > allowed:
+                    self.stop(job.HOPELESS)
 
     def _hand_over(self) -> None:
-        """Pass on the queries that ended since the last tick."""
-        if not self._log:
-            return
-        log, self._log = np.frombuffer(self._log, np.int64).reshape(-1, 4), array("q")
-        due, sent, done = (log[:, :3] - self._start_ns).T
-        block = Records(due, sent, done, log[:, 3] & 0xFFFF, log[:, 3] >> 16, np.full(len(log), self._worker))
-        failed = block.status != status.OK
-        if failed.all():
-            self._failures_in_a_row += len(block)
-        else:
-            self._failures_in_a_row, self._last_success_ns = 0, monotonic_ns()
-        for model, (bound_ns, _) in enumerate(self._load.give_up or ()):
-            self._misses[model] += int(
-                np.count_nonzero((failed | (done - due > bound_ns)) & (block.model == model))
-            )
-        self._on_block(block)
+        """Pass on the queries that ended since the last time."""
+        if self._log:
+            log = np.frombuffer(self._log, np.int64).reshape(-1, 4)
+            self._log, self._reviewed = array("q"), 0
+            due, sent, done = (log[:, column] - self._start_ns for column in range(3))
+            worker = np.full(len(log), self._worker, np.uint16)
+            self._on_block(Records(due, sent, done, log[:, 3] & 0xFFFF, log[:, 3] >> 16, worker))
