@@ -13,6 +13,7 @@ from loadgen.subject import NoBound, Subject, find_subject
 from loadgen.textfile import printable
 from loadgen.verdict import INVALID
 
+SLOW_QUERY_S = 10  # a default sweep, which suits a GPU, leaves out the batch sizes that take longer
 SEEDS_A_REPEAT = 1000  # each probe of a search takes the next seed
 
 
@@ -46,6 +47,11 @@ def run_steps(checked: list[tuple[Step, Subject]], generator: Generator, writer:
     for number, (key, subject, batch_size, repeat) in enumerate(todo, 1):
         options = subject.options
         progress(f"[{number}/{len(todo)}] {printable(subject.name)}, {options.scenario}, batch {batch_size}")
+        if not options.batch_sizes and (query_s := _query_s(subject, batch_size, points)) > SLOW_QUERY_S:
+            progress(
+                f"  skipped: a query would take about {query_s:,.0f} s. --batch-sizes {batch_size} measures it."
+            )
+            continue
         bench = Bench(subject, batch_size, options.seed + SEEDS_A_REPEAT * repeat, generator, writer)
         try:
             measured = _measure(bench, points) | {"key": key}
@@ -70,6 +76,15 @@ def _measure(bench: Bench, earlier: list[Json]) -> Json:
         return measure_offline(bench) if bench.options.scenario == OFFLINE else measure_stream(bench)
     except (PointFailed, WorkerLost) as failure:
         return bench.failed_point(failure.outcome)
+
+
+def _query_s(subject: Subject, batch_size: int, earlier: list[Json]) -> float:
+    """How long one query would take, judged by the point just measured if that had a smaller batch."""
+    last = earlier[-1] if earlier else {}
+    alike = (last.get("model"), last.get("scenario")) == (subject.name, subject.options.scenario)
+    return (
+        batch_size / last["samples_per_s"] if alike and last["batch_size"] < batch_size and last["qps"] else 0
+    )
 
 
 def _offline_samples_per_s(bench: Bench, earlier: list[Json]) -> float | None:

@@ -30,6 +30,13 @@ def test_an_earlier_run_is_never_overwritten_and_resume_adds_only_what_is_missin
     assert [points[0], points[1]["batch_size"], len(points)] == [first[0], 2, 2]
 
 
+def test_a_default_sweep_leaves_out_batches_that_would_take_too_long(known, tmp_path, monkeypatch):
+    monkeypatch.setattr("loadgen.run.SLOW_QUERY_S", 0.2)
+    url = known(service_ms=60).url
+    assert [p["batch_size"] for p in measure_into(tmp_path / "default", url=url, **BRIEFLY)] == [1]
+    assert len(measure_into(tmp_path / "asked", url=url, batch_sizes="1,8", **BRIEFLY)) == 2
+
+
 def test_two_runs_at_once_get_their_own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second = choose_folder(None), choose_folder(None)
