@@ -88,7 +88,9 @@ def _converted(array: np.ndarray, tensor: Tensor) -> np.ndarray:
             f"{tensor.name} has values that are not finite or that {tensor.datatype} cannot hold"
         )
     limits = None if is_float(tensor) else tensor.values
-    if limits and (converted.min() < limits["low"] or converted.max() > limits["high"]):
+    # A range of one value, such as a mask of ones, says what to generate. Real samples have padding.
+    fixed = limits and limits["low"] == limits["high"]
+    if limits and not fixed and (converted.min() < limits["low"] or converted.max() > limits["high"]):
         raise ValueError(f"{tensor.name} has values outside the model's {limits['low']} to {limits['high']}")
     return converted
 

@@ -66,6 +66,11 @@ def test_npy_and_npz(tmp_path):
     assert loaded(tmp_path / "mixed.npz", IDS, MASK) == [[[1], [0.5, 1]], [[2, 3], [0, 1]]]
 
 
+def test_real_padding_is_accepted_where_generated_masks_are_all_ones(tmp_path):
+    np.save(tmp_path / "mask.npy", [[1, 0]])
+    assert loaded(tmp_path / "mask.npy", Tensor("mask", "INT32", [2], {"low": 1, "high": 1})) == [[[1, 0]]]
+
+
 def test_perf_analyzers_json_in_all_its_forms(tmp_path):
     text = Tensor("text", "BYTES", [1])
     encoded = base64.b64encode(np.array([4, 5], np.int32).tobytes()).decode()
