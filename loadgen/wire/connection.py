@@ -38,7 +38,8 @@ class Sink(Protocol):
 class Pool:
     """The connections to one server."""
 
-    sink: Sink  # set by each run
+    sink: Sink  # these two are set by each run
+    closed_loop = False
     opened_together = 4  # few: a full listen queue would cost a second's wait for the retransmission
 
     def __init__(self, address: Address, access: Access, alpn: str) -> None:
@@ -110,6 +111,7 @@ class Connection:
         self.connected = self.closed = False
         self.zero_copy = pool.tls is None
         self.unsent: deque[Part] = deque()
+        self.held: list[bytes] | None = None  # while it is a list, messages gather here for one write
         self.sock: Any = None
         self._reader: Any = None
         self._writer: Any = None
@@ -146,6 +148,9 @@ class Connection:
 
     def write(self, data: bytes) -> None:
         """Send a short message at once, if the socket takes it."""
+        if self.held is not None:
+            self.held.append(data)
+            return
         if self.unsent or not self.connected:
             self.unsent.append(data)
             return
@@ -157,7 +162,13 @@ class Connection:
             self.unsent.append(data[sent:])
             self._writer.start(self._flush)
 
+    def write_held(self) -> None:
+        held, self.held = self.held, None
+        if held and not self.closed:
+            self.write(b"".join(held))
+
     def write_body(self, head: bytes, request: Request, start: int, end: int) -> None:
+        self.write_held()
         idle = self.connected and not self.unsent
         self.unsent.append(head)
         self.unsent.append(request.part(start, end, self.zero_copy))

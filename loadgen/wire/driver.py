@@ -72,7 +72,7 @@ class Driver:
         self._end_ns = start_ns + round(self._load.duration_s * 1e9)
         self._schedule = chain.from_iterable((due + start_ns).data for due in schedule)
         for pool in self._pools:
-            pool.sink = self
+            pool.sink, pool.closed_loop = self, self._closed_loop
         self._timer = Timer(gevent.get_hub().loop, self._begin_loop if self._closed_loop else self._on_timer)
         gc.freeze()  # a full collection would stop the loop for tens of milliseconds
         try:

@@ -76,6 +76,7 @@ class GrpcPool(Pool):
         # Never indexed, so that one block serves every call on every connection.
         self.headers = hpack.Encoder().encode([(*header, True) for header in headers.items()], huffman=False)
         self.open: list[GrpcConnection] = []
+        self.reading: GrpcConnection | None = None
         self._turn = 0
 
     def connections_for(self, queries: int) -> int:
@@ -86,6 +87,10 @@ class GrpcPool(Pool):
         return self.open[-1]
 
     def send(self, query: Query) -> None:
+        reading = self.reading
+        if reading and len(reading.streams) < reading.max_streams:
+            reading.send(query)  # the queries that follow a run of answers go back in one write
+            return
         connections = self.open
         if len(connections) >= CONNECTIONS:
             for _ in connections:
@@ -145,6 +150,8 @@ class GrpcConnection(Connection):
     def received(self, data: memoryview) -> None:
         buffer = self._partial_frame + data
         start, size = 0, len(buffer)
+        if self.pool.closed_loop and not self._retired:  # a query on a schedule must not wait
+            self.pool.reading, self.held = self, []
         try:
             while size - start >= 9 and not self.closed:
                 word, flags, stream = FRAME.unpack_from(buffer, start)
@@ -163,6 +170,8 @@ class GrpcConnection(Connection):
         except (ValueError, IndexError, struct.error, hpack.HPACKError) as error:
             self.lost(status.MALFORMED, str(error))
         self._partial_frame = buffer[start:]
+        self.pool.reading = None
+        self.write_held()
 
     def lost(self, status: int, message: str) -> None:
         self.close()
@@ -185,7 +194,7 @@ class GrpcConnection(Connection):
     def _retire(self) -> None:
         """Take no more calls, and close after the last answer."""
         if not self._retired:
-            self._retired = True
+            self._retired, self.pool.reading = True, None
             self.pool.open.remove(self)
 
     def _upload(self, stream: int, head: bytes = b"") -> bool:
