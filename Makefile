@@ -10,7 +10,6 @@ run: linux .venv/.ready
 # make export MODELS="resnet50 bert_large" RUNTIME=tensorrt PRECISION=fp16
 export: .venv/.ready
 	@$(BIN)/fleetmark export $(MODELS) $(if $(RUNTIME),--runtime $(RUNTIME)) $(if $(PRECISION),--precision $(PRECISION))
-	@echo "Or serve them from NVIDIA's container: docker compose up" >&2
 	@echo "To have fleetmark and locust on the PATH: . $(BIN)/activate" >&2
 
 # For a GPU host with no network: pack here, copy the checkout there, and run. See docs/serving.md.

@@ -1,24 +1,20 @@
 """Runs steps through Locust, on the user's server or on an embedded Triton started for them."""
 
-import ctypes
 import os
-import signal
 import socket
-import subprocess
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
 import loadgen
+from fleetmark.child import run_python
 from fleetmark.stage import Stage, plan_stage
 from loadgen import results
 from loadgen.errors import EXIT_INTERRUPTED, EXIT_INVALID, EXIT_NOTHING_DONE, EXIT_VALID, FleetmarkError
 from loadgen.plan import STEPS_VARIABLE, Step, dump_steps
 
 LOOPBACK = "127.0.0.1"
-PR_SET_PDEATHSIG = 1
 
 
 def measure(steps: list[Step], repo: Path, folder: Path) -> int:
@@ -39,19 +35,9 @@ def measure(steps: list[Step], repo: Path, folder: Path) -> int:
 def run_locust(steps: list[Step], folder: Path, processes: int | None = None) -> int:
     """Run the locustfile that a user would name for the first step, with these steps as its plan."""
     locustfile = Path(loadgen.__file__).with_name(f"{steps[0].options.scenario}.py".replace("-", "_"))
-    # Locust puts the working directory on the path, where the user may have packages with our names.
+    # loadgen is imported first, because Locust puts the working directory on the path.
     launcher = "import sys, loadgen; from locust.main import main; sys.argv[0] = 'locust'; main()"
-    command = [
-        sys.executable,
-        "-P",
-        "-c",
-        launcher,
-        "-f",
-        str(locustfile),
-        "--headless",
-        "--loglevel",
-        "ERROR",
-    ]
+    command = ["-c", launcher, "-f", str(locustfile), "--headless", "--loglevel", "ERROR"]
     command += [f"--out={folder}", "--resume"]
     if processes and processes > 1:
         port = str(_free_port())
@@ -59,19 +45,7 @@ def run_locust(steps: list[Step], folder: Path, processes: int | None = None) ->
         command += ["--master-bind-port", port, "--master-port", port]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LOCUST_")}
     environment[STEPS_VARIABLE] = dump_steps(steps)
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_import_root(), os.environ.get("PYTHONPATH")]))
-    # In a session of its own, Ctrl-C reaches Locust once and in order: from here, master first.
-    with subprocess.Popen(
-        command,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        start_new_session=True,
-        preexec_fn=_end_with_parent,
-    ) as locust:
-        try:
-            status = locust.wait()
-        finally:
-            _stop(locust)
+    status = run_python(command, environment)
     if status == EXIT_INTERRUPTED:
         raise KeyboardInterrupt
     if status not in (EXIT_VALID, EXIT_INVALID, EXIT_NOTHING_DONE):
@@ -117,30 +91,7 @@ def _finished(steps: list[Step], folder: Path) -> bool:
     )
 
 
-def _import_root() -> str | None:
-    """The checkout, when Fleetmark runs from one without being installed."""
-    root = Path(loadgen.__file__).parent.parent
-    return str(root) if (root / "pyproject.toml").exists() else None
-
-
 def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         return probe.getsockname()[1]
-
-
-def _end_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-def _stop(locust: subprocess.Popen[bytes]) -> None:
-    """Let Locust clean up, then end whatever is left of its session, workers included."""
-    try:
-        locust.terminate()
-        locust.wait(30)
-    except subprocess.TimeoutExpired:
-        pass
-    finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(locust.pid, signal.SIGKILL)

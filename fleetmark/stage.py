@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from exporters.names import SUITE, check_model_name, parse_variant, variant_name
+from fleetmark.child import run_python
 from fleetmark.embedded import EmbeddedTriton, default_runtime, detect_gpus, embedded_triton, require_linux
 from fleetmark.embedded.repository import list_models
 from loadgen.errors import FleetmarkError, did_you_mean
@@ -106,12 +107,6 @@ def _export(name: str, repo: Path) -> None:
     variant = parse_variant(name)
     assert variant, "plan_stage lets only the suite's names be missing"
     network, runtime, precision = variant
-    command = [sys.executable, "-m", "fleetmark", "export", network, f"--runtime={runtime}"]
-    command += [f"--precision={precision}", f"--repo={repo}"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as export:
-        try:
-            status = export.wait()
-        finally:
-            export.terminate()
-    if status:
+    flags = [f"--runtime={runtime}", f"--precision={precision}", f"--repo={repo}", "--format=json"]
+    if run_python(["-m", "fleetmark", "export", network, *flags], stdout=subprocess.DEVNULL):
         raise FleetmarkError(f"{name} could not be exported.")

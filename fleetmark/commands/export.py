@@ -79,7 +79,10 @@ def main(args: argparse.Namespace) -> int:
         check_replaceable(args.repo, variant.name)
     names = [export_variant(variant, args.repo) for variant in variants]
     names += [name for own in own_models for name in own.export(args.repo)]
-    print(json.dumps(names) if args.format == "json" else "\n".join(names))
+    if args.format == "json":
+        print(json.dumps(names))
+        return 0
+    print("\n".join(names))
     repo = "" if args.repo == DEFAULT_REPO else f" --repo {shlex.quote(str(args.repo))}"
     print(f"Next: fleetmark run{repo} --model {names[0]}", file=sys.stderr)
     if not repo and runtimes != ["torch"]:
