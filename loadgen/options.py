@@ -130,7 +130,12 @@ class Options:
     sweep_gpus: list[int] | None = _option(
         several(whole(1, 1024)), "1,2,4", "measure on each number of GPUs in turn", command=True
     )
-    processes: int | None = _option(whole(1, 1024), "N", "worker processes (default: 1)", command=True)
+    processes: int | None = _option(
+        whole(1, 1024),
+        "N",
+        "worker processes (default: 1; up to 4 for the embedded server on a GPU)",
+        command=True,
+    )
 
 
 TRAITS = {option.name: option.metadata for option in fields(Options)}

@@ -7,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from fleetmark.measure import default_processes
 from loadgen.results import read_summary
 from tests.loadgen.support import fleetmark, free_port, is_alive, read_until, wait_until
 
@@ -62,6 +63,14 @@ def test_nothing_could_be_done(tmp_path, arguments, words):
     assert (done.returncode, done.stdout) == (2, "")
     assert words in done.stderr
     assert not list(tmp_path.glob("results/*"))
+
+
+@pytest.mark.parametrize(
+    ("cores", "on_gpu", "workers"), [(64, False, 1), (2, True, 1), (8, True, 2), (64, True, 4)]
+)
+def test_a_gpu_gets_several_workers_by_default(monkeypatch, cores, on_gpu, workers):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores))
+    assert default_processes(on_gpu) == workers
 
 
 def test_measuring_needs_neither_polars_nor_torch_and_only_locustfiles_import_locust():
