@@ -46,6 +46,7 @@ class OwnModel:
         identity, original = self.source.identity(), None
         for name, (runtime, precision) in self.variants.items():
             recipe = {"revision": REVISION, "source": identity, "name": name, "options": asdict(self.options)}
+            recipe |= {"runtime": runtime, "precision": precision}  # --name can spell another variant's name
             if is_up_to_date(repo / name, recipe):
                 progress(name, "up to date")
                 continue

@@ -271,3 +271,10 @@ def test_bad_files_are_refused_with_the_cause(tmp_path, scorer, export):
     model.graph.initializer[0].external_data[0].value = "../weights.bin"
     path.write_bytes(model.SerializeToString())
     assert "must lie in its own folder" in export(path, refused=True)
+
+
+def test_another_precision_under_the_same_name_is_not_up_to_date(tmp_path, scorer, export):
+    path = scorer(tmp_path / "m.onnx")
+    (name,) = export(path, "--precision", "fp16")
+    export(path, "--name", name)
+    assert read_description(export.repo / name)["precision"] == "fp32"
