@@ -9,7 +9,7 @@ from fleetmark.sizing.options import Options
 from loadgen.open_loop import BOUNDS_A_RUN
 from loadgen.results import Json
 from loadgen.table import number
-from loadgen.verdict import GENERATOR_LIMITED, VALID, Bound, growing_queue, tally
+from loadgen.verdict import GENERATOR_LIMITED, INVALID, VALID, Bound, growing_queue, tally
 
 DEFAULT_PERCENTILE = 99
 
@@ -122,4 +122,11 @@ def _by_percentiles(measurement: Measurement, bound: Bound) -> Bracket:
     sound = point["verdict"] in (VALID, perf_analyzer.UNJUDGED) and point["qps"] and point["offered_qps"]
     if not sound or point["latency_ms"][name] > bound.latency_ms:
         raise Unusable(f"no rate in the file keeps {name} within {bound.latency_ms:g} ms")
-    return Bracket(measurement, point, min(point["qps"], point["offered_qps"]), None, bound)
+    failed = [
+        row["offered_qps"]
+        for row in measurement.run.points
+        if (row["offered_qps"] or 0) > point["offered_qps"]
+        and (row["verdict"] == INVALID or (row["latency_ms"].get(name) or 0) > bound.latency_ms)
+    ]
+    passing_qps = min(point["qps"], point["offered_qps"])
+    return Bracket(measurement, point, passing_qps, min(failed, default=None), bound)

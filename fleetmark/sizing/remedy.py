@@ -2,6 +2,7 @@
 
 import shlex
 
+from fleetmark.analysis.imported import UNKNOWN_MODEL
 from fleetmark.analysis.series import Measurement
 from fleetmark.sizing.options import Options
 from loadgen.options import SERVER
@@ -16,7 +17,7 @@ def remedy(alike: list[Measurement], options: Options) -> str:
     if point["mix"]:
         words += ["--mix", ",".join(f"{part['model']}={part['share']:g}" for part in point["mix"])]
     else:
-        words += ["--model", point["model"]]
+        words += ["--model", "NAME" if point["model"] == UNKNOWN_MODEL else point["model"]]
     words += ["--scenario", SERVER, "--batch-sizes", str(options.batch_size)]
     # The same bound would fail again, and a model that the user brought states none.
     failed = point["verdict"] == INVALID and last.is_capacity and not point["errors"]

@@ -143,3 +143,14 @@ def test_perf_analyzer_s_rates_size_a_fleet_only_under_a_bound(cli, size, file):
 def test_a_bad_import_is_refused(cli, file, text, labels, message):
     ran = cli("report", f"{file(text)}{labels}")
     assert ran.status == 2 and message in ran.err
+
+
+@pytest.mark.parametrize("top_row", ["400,399,50000", "400,300,9000"])
+def test_a_higher_rate_that_failed_in_the_file_ends_the_range(size, file, top_row):
+    path = file(f"Request Rate,Inferences/Second,p99 latency\n100,100,4000\n200,200,9000\n{top_row}\n")
+    (answer,) = size(path, "--peak-qps=800", "--latency-ms=10")
+    assert (answer["failing_qps"], answer["count_at_best"], answer["count"]) == (400, 2, 4)
+
+
+def test_the_remedy_for_a_file_that_names_no_model_asks_for_a_name(cli, file):
+    assert "--model NAME " in cli("size", file(log("Offline")), "--peak-qps=1").err
