@@ -30,6 +30,7 @@ COLUMNS: dict[str, Json] = {
     "speedups": {
         **dict.fromkeys(("run", "hardware", "model", "scenario"), str),
         "batch_size": int,
+        "transport": str,
         "metric": str,
         **dict.fromkeys(("baseline", "value", "speedup"), float),
         "change": str,
@@ -155,7 +156,7 @@ def _row(old: Score | None, new: Score | None) -> Json:
     setup = score.setup
     row: Json = {
         "speedup": None,
-        **{key: getattr(setup, key) for key in ("model", "scenario", "batch_size")},
+        **{key: getattr(setup, key) for key in ("model", "scenario", "batch_size", "transport")},
         "network": (old or score).setup.network,
         "hardware": new and setup.hardware,
         "metric": score.metric,

@@ -8,7 +8,7 @@ from fleetmark.analysis.series import grouped
 from loadgen.results import Json
 from loadgen.table import number
 
-WORDS = ("hardware", "model", "scenario", "metric", "change", "precision", "over", "remark")
+WORDS = ("hardware", "model", "scenario", "transport", "metric", "change", "precision", "over", "remark")
 
 
 def comparison_tables(comparison: Comparison) -> list[Table]:
@@ -58,7 +58,7 @@ def _side_tables(comparison: Comparison, side: Side) -> list[Table]:
         Table(f"Speed-up of {_named(side)} over {_named(base)}", means, WORDS),
         Table(
             "Point by point" if means else f"{_named(side)} against {_named(base)}",
-            [_point_row(row) for row in paired or points],
+            _point_rows(paired or points),
             WORDS,
             notes,
         ),
@@ -81,8 +81,15 @@ def _mean_row(row: Json) -> dict[str, str]:
     return {"scenario": row["scenario"], "speed-up": _times(row["speedup"]), "change": row["change"]}
 
 
-def _point_row(row: Json) -> dict[str, str]:
+def _point_rows(rows: list[Json]) -> list[dict[str, str]]:
+    """The transport is shown where two rows would look the same without it."""
+    needed = len({(label(row), row["transport"]) for row in rows}) > len(set(map(label, rows)))
+    return [_point_row(row, row["transport"] if needed else None) for row in rows]
+
+
+def _point_row(row: Json, transport: str | None) -> dict[str, str]:
     return _what(row) | {
+        "transport": transport or "-",
         "metric": row["metric"] + (f" a {row['per']}" if row["per"] else ""),
         "baseline": number(row["baseline"]),
         "this": number(row["value"]),

@@ -79,8 +79,9 @@ def _comparison_sections(runs: list[Run]) -> list[Section]:
         comparison = compare(runs)
     except FleetmarkError:  # damaged records, which the model's own section reports
         return []
-    if not any(row["speedup"] for row in comparison.tables["speedups"]):
-        comparison.others.clear()  # runs of different models: nothing stands side by side
+    # A run that shares no point with the baseline would give only a long list of what is missing.
+    paired = {row["run"] for row in comparison.tables["speedups"] if row["speedup"]}
+    comparison.others[:] = [side for side in comparison.others if side.name in paired]
     tables = comparison_tables(comparison)
     return [Section("Comparison", blocks=[*tables])] if tables else []
 

@@ -135,3 +135,9 @@ def test_a_slower_concurrency_is_not_taken_for_a_repeat(compare, saved):
 def test_bad_input_is_refused(cli, saved, flag, message):
     ran = cli("compare", saved(offline(100)), flag)
     assert ran.status == 2 and message in ran.err
+
+
+def test_points_that_differ_only_in_transport_are_told_apart(cli, saved):
+    points = offline(100), offline(50, transport="http")
+    rows = cli("compare", saved(*points), saved(*points)).out.split("Point by point\n")[1].splitlines()
+    assert [row.split()[3] for row in rows] == ["transport", "grpc", "http"]

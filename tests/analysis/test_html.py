@@ -102,3 +102,10 @@ def test_chromium_draws_every_chart_offline_and_names_stay_text(cli, saved, file
     assert page.index(answer) < page.index("<figure") < page.index("<h2>How it was measured")
     assert f"<h2>{html.escape(MARKUP, quote=False)}" in page
     assert "<img" not in page and 'href="#top">' not in page.replace("&gt;", "")
+
+
+def test_only_runs_that_share_a_point_with_the_baseline_are_compared(saved):
+    runs = load_runs([saved(offline(100)), saved(offline(5, model="bert")), saved(offline(200))])
+    (comparison,) = (section for section in sections(runs, None) if section.title == "Comparison")
+    titles = " ".join(table.title for table in comparison.blocks)
+    assert runs[2].name in titles and runs[1].name not in titles
