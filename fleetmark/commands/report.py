@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from fleetmark.analysis.runs import Run
 
 FORMATS = ("table", "json", "csv", "parquet", "html")
+FORMAT_OF_ENDING = (
+    {f".{name}": name for name in FORMATS}
+    | dict.fromkeys(("", ".txt", ".md", ".log"), "table")
+    | {".htm": "html"}
+)
 NOT_FOR_TERMINALS = ("parquet", "html")
 
 
@@ -33,8 +38,7 @@ def main(args: argparse.Namespace) -> int:
 
     out, sizing_flags = args.out, given_flags(args)
     model = sizing_flags.pop("model", None)
-    ending = out.suffix.lower().lstrip(".") if out else None
-    format_name = args.format or (ending if ending in FORMATS else "table")
+    format_name = args.format or _format_of(out)
     if sizing_flags and format_name != "html":
         raise FleetmarkError(
             f"{flag(next(iter(sizing_flags)))} needs --format html. Or use `fleetmark size`."
@@ -51,6 +55,17 @@ def main(args: argparse.Namespace) -> int:
     if out:
         print(f"The report is in {out}", file=sys.stderr)
     return 0
+
+
+def _format_of(out: Path | None) -> str:
+    """An unknown ending is refused: a text table in report.pdf would pass for a damaged file."""
+    ending = out.suffix.lower() if out and not out.is_dir() else ""
+    if ending not in FORMAT_OF_ENDING:
+        raise FleetmarkError(
+            f"--out is {out}, but there is no {ending} format. "
+            "End it in .txt, .json, .csv, .parquet or .html, or give --format."
+        )
+    return FORMAT_OF_ENDING[ending]
 
 
 def write_after_run(folder: Path) -> None:

@@ -29,7 +29,7 @@ def _growth(value: Any) -> float:
 def _prices(value: Any) -> list[str]:
     if isinstance(value, dict):
         return [f"{name}={price}" for name, price in value.items()]
-    return [str(item) for item in (value if isinstance(value, list) else [value])]
+    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _option(parse: parsing.Parser, metavar: str, summary: str, default: Any = None) -> Any:

@@ -129,3 +129,16 @@ def test_the_api_returns_frames(saved, tmp_path):
         api.size(run, peak=800)
     with pytest.raises(api.FleetmarkError, match="no records"):
         api.records(run, 1)
+
+
+def test_an_ending_that_names_no_format_is_refused(cli, saved, tmp_path):
+    run, out = saved(offline(100)), tmp_path / "report.pdf"
+    ran = cli("report", run, "--out", out)
+    assert ran.status == 2 and "no .pdf format" in ran.err and not out.exists()
+    assert cli("report", run, "--out", out, "--format=csv").status == 0
+    assert cli("report", run, "--out", tmp_path / "report.txt").status == 0
+
+
+def test_the_api_takes_a_tuple_of_prices(saved):
+    fleets = api.size(saved(searched(100)), peak_qps=80, price=("H100=2", "L4=1"))
+    assert fleets["monthly_cost"].to_list() == [1460]
