@@ -14,8 +14,16 @@ from loadgen.errors import FleetmarkError
 from loadgen.textfile import Row, parse_number
 
 HOURS_A_MONTH = 730
-HOURS_IN = {"day": 24, "daily": 24, "month": HOURS_A_MONTH, "monthly": HOURS_A_MONTH, "mo": HOURS_A_MONTH}
-HOURS_IN |= {"year": 8760, "yearly": 8760, "annual": 8760}
+HOURS_IN: dict[str, float] = {
+    "day": 24,
+    "daily": 24,
+    "month": HOURS_A_MONTH,
+    "monthly": HOURS_A_MONTH,
+    "mo": HOURS_A_MONTH,
+}
+HOURS_IN |= {"year": 8760, "yearly": 8760, "annual": 8760, "week": 168, "weekly": 168}
+HOURS_IN |= {"minute": 1 / 60, "second": 1 / 3600, "sec": 1 / 3600}
+GPUS_IN_TITLE = re.compile(r"\b([1-9]\d*) ?(?:x )?gpus?\b")
 CURRENCIES = ("usd", "eur", "gbp", "jpy", "chf", "cad", "aud", "inr", "cny", "sek", "$", "€", "£", "¥", "₹")
 CURRENCY = re.compile("|".join(map(re.escape, CURRENCIES)), re.IGNORECASE)
 CODE_OF_SIGN = {"€": "EUR", "£": "GBP", "₹": "INR"}
@@ -109,6 +117,8 @@ def _from_row(sheet: Sheet, row: Row, day: date | None, orders: Sequence[bool]) 
             raise ValueError(f"{name} has no price")
         hours = next((HOURS_IN[word] for word in words(title) if word in HOURS_IN), 1)
         gpus = _amount(count) if count and "gpu" not in words(title) else 1  # a price of a whole instance
+        if stated := GPUS_IN_TITLE.search(" ".join(words(title))):  # as in `price per 8 GPUs`
+            gpus = int(stated[1])
         unit = _currency(currency) or currency.upper() or _currency(amount) or _currency(title)
         return Price(name, _amount(amount, sheet.parse) / hours / gpus, unit, _day(dated, orders) or day)
 

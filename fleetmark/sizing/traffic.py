@@ -1,5 +1,6 @@
 """A traffic curve: a CSV of time and rate, in which each rate holds until the next row."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -18,6 +19,7 @@ SECONDS_IN = {
     **dict.fromkeys(("day", "days", "daily"), DAY_S),
 }
 RATE_WORDS = ("qps", "rps", "rate", "rpm", "qpm", "queries", "requests", "req", "traffic", "load", "value")
+SCALE_WORDS = {"k", "thousand", "thousands", "million", "millions"}
 TIME_WORDS = ("time", "timestamp", "datetime", "date", "t", *SECONDS_IN)
 
 
@@ -35,7 +37,8 @@ def read_traffic(path: Path) -> list[Step]:
     times = [n for n, title in enumerate(titles) if n != rate and set(words(title)) & set(TIME_WORDS)]
     day, clock = column_of(titles, "date", but=(rate,)), column_of(titles, "time", but=(rate,))
     time = [day, clock] if day is not None and clock not in (None, day) else times[:1] or [0 if rate else 1]
-    per_s = next((SECONDS_IN[word] for word in words(titles[rate]) if word in SECONDS_IN), 1)
+    with sheet.reading(sheet.header):
+        per_s = _period_s(titles[rate])
     labels, rates = [], []
     for row in sheet.rows:
         with sheet.reading(row):
@@ -82,14 +85,41 @@ def _is_data(cells: list[str]) -> bool:
 
 def _rate_column(sheet: Sheet) -> int:
     titles = sheet.header.cells
-    if (column := column_of(titles, *RATE_WORDS)) is not None:
-        return column
+    for word in RATE_WORDS:
+        named = [n for n, title in enumerate(titles) if word in words(title)]
+        named = [n for n in named if words(titles[n]) == [word]] or named
+        if len(named) > 1:  # the first could be a mean beside the peak, or one region of several
+            raise FleetmarkError(
+                f"{sheet.path}, line {sheet.header.line}: the rate could be "
+                f"{' or '.join(repr(titles[n]) for n in named)}. Keep one, or give only one the title `{word}`."
+            )
+        if named:
+            return named[0]
     filled = [n for n, title in enumerate(titles) if title]
     if len(filled) != 2:
         raise FleetmarkError(
             f"{sheet.path}, line {sheet.header.line}: which column is the rate? Give it the title `qps`."
         )
     return filled[1]
+
+
+def _period_s(title: str) -> int:
+    """The time over which the rate column counts queries."""
+    parts = re.findall(r"\d+|[^\W\d_]+|/", title.casefold())
+    if SCALE_WORDS & set(parts):
+        raise ValueError(f"{title!r} is scaled. Write the rates in full, under the title `qps`")
+    for n, part in enumerate(parts):
+        if part in ("qps", "rps"):  # any time that follows is a window, as in `qps (5 min mean)`
+            return 1
+        count = int(parts[n - 1]) if n and parts[n - 1].isdecimal() else None
+        unit_s = SECONDS_IN.get("min" if count and part == "m" else part)
+        if unit_s and (count is None or part in ("rpm", "qpm")):
+            return unit_s
+        if unit_s and count and n > 1 and parts[n - 2] in ("per", "/"):
+            return count * unit_s
+        if unit_s and not {"qps", "rps", "per", "/"} & set(parts[n:]):
+            raise ValueError(f"{title!r} has no clear unit. Use `qps`, or a title like `requests per 5 min`")
+    return 1
 
 
 def _starts(sheet: Sheet, labels: list[str], title: str) -> tuple[list[float], bool]:

@@ -143,3 +143,45 @@ def test_a_number_that_nothing_settles_is_refused(file):
 def test_a_bad_traffic_curve_is_refused(file, rows, message):
     with pytest.raises(FleetmarkError, match=message):
         read_traffic(file(f"time,qps\n{rows}\n"))
+
+
+@pytest.mark.parametrize(
+    ("title", "qps"),
+    [
+        ("requests per 5 min", 2),
+        ("requests/5m", 2),
+        ("requests per 10s", 60),
+        ("qps (5 min mean)", 600),
+        ("1 min mean of requests per second", 600),
+        ("p99 rpm", 10),
+    ],
+)
+def test_the_rate_s_title_gives_its_period(file, title, qps):
+    assert read_traffic(file(f"time,{title}\n00:00,600\n00:05,0\n"))[0].qps == qps
+
+
+@pytest.mark.parametrize(
+    ("titles", "message"),
+    [
+        ("avg qps,max qps", "could be 'avg qps' or 'max qps'"),
+        ("requests (5 min),errors", "no clear unit"),
+        ("qps (thousands),errors", "is scaled"),
+    ],
+)
+def test_a_rate_s_title_that_is_unclear_is_refused(file, titles, message):
+    with pytest.raises(FleetmarkError, match=message):
+        read_traffic(file(f"time,{titles}\n00:00,100,900\n00:05,200,5000\n"))
+
+
+@pytest.mark.parametrize(
+    ("title", "amount"),
+    [
+        ("price_per_second", 0.0005),
+        ("price/minute", 0.03),
+        ("weekly price", 302.4),
+        ("price per 8 GPUs", 14.4),
+    ],
+)
+def test_the_price_s_title_gives_its_period_and_gpus(file, title, amount):
+    (price,) = read_prices(Options(prices=str(file(f"gpu,{title}\nH100,{amount}\n"))))
+    assert price.per_hour == pytest.approx(1.8)
