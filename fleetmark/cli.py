@@ -69,6 +69,8 @@ def _dispatch(argv: list[str]) -> int:
     args, unknown = parser.parse_known_intermixed_args(argv[1:])
     if unknown:
         word = unknown[0].partition("=")[0]
+        if getattr(args, "header", None) and not word.startswith("-"):  # it may be the secret
+            raise FleetmarkError("--header takes one word. Put it in quotes: --header 'Name: value'.")
         raise FleetmarkError(
             f"{name} does not take {word}.{did_you_mean(word, parser._option_string_actions)}"
             f" See `fleetmark {name} --help`."

@@ -87,7 +87,7 @@ def _points(folder: Path) -> list[results.Json]:
 
 def _finished(steps: list[Step], folder: Path) -> bool:
     """Whether --resume has nothing left to do here, which spares loading the model."""
-    keys = {point.get("key") for point in _points(folder)}
+    keys = results.finished_keys(_points(folder))
     return all(
         step.options.batch_sizes
         and all(

@@ -1,54 +1,72 @@
 """The scenarios that wait for answers: Offline, SingleStream and MultiStream."""
 
+import numpy as np
+
 from loadgen.bench import Bench, progress
-from loadgen.job import Json
+from loadgen.job import Json, Outcome
 from loadgen.options import SINGLE_STREAM
-from loadgen.percentiles import early_stopping_index, queries_needed, rank
+from loadgen.percentiles import early_stopping_index, queries_needed
 from loadgen.search import Saturation, find_saturation
-from loadgen.verdict import SATURATED_CPU, judge_closed_loop
+from loadgen.verdict import SATURATED_CPU, failures, judge_closed_loop
 
 DEFAULT_DURATION_S = 10.0
 ROUNDS = 3  # answers for each query in flight, at the least: fewer would measure only ramp and drain
+STALL = 0.7  # of the best rate so far
 LONG_STEP_S, LONG_STEP_GAIN = 5.0, 1.25
 
 
-def saturate(bench: Bench, latency_limit_ms: float | None = None) -> Saturation:
-    """Find the concurrency and rate at which the server saturates, or its median latency passes a limit."""
-    step_s = min(max((bench.options.duration or DEFAULT_DURATION_S) / 10, 0.2), 2.0)
+def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Saturation, list[str]]:
+    """Find the concurrency and rate at which the server saturates, or its median latency passes a limit.
 
-    best_qps = 0.0
+    Also return why the server was not saturated, if it was not.
+    """
+    step_s = min(max((bench.options.duration or DEFAULT_DURATION_S) / 10, 0.2), 2.0)
+    best_qps, failed = 0.0, list[str]()
+
+    def step(concurrency: int) -> Outcome:
+        outcome = bench.unrecorded(bench.closed_loop(concurrency, step_s, concurrency))
+        progress(f"  {concurrency:,} in flight: {outcome.records.qps:,.1f} queries/s")
+        return outcome
 
     def rate_at(concurrency: int) -> float | None:
         nonlocal best_qps
-        outcome = bench.unrecorded(bench.closed_loop(concurrency, step_s, concurrency))
+        outcome = step(concurrency)
+        # One error or stall must not pass for the server's limit.
+        if not outcome.stopped and (outcome.records.errors or outcome.records.qps < STALL * best_qps):
+            outcome = step(concurrency)
         records = outcome.records
-        progress(f"  {concurrency:,} in flight: {records.qps:,.1f} queries/s")
+        if outcome.stopped or (records.errors and latency_limit_ms is None):
+            failed.extend(failures(outcome))
+            return None
         # On a slow model each step takes twice as long as the last, and noise alone could keep that going.
         if records.duration_s > LONG_STEP_S and records.qps < LONG_STEP_GAIN * best_qps:
             return None
         best_qps = max(best_qps, records.qps)
-        if latency_limit_ms is None:
-            return None if records.errors or outcome.stopped else records.qps
         latencies = records.latencies_ns()
-        latencies.sort()
-        too_slow = not len(latencies) or latencies[rank(len(latencies), 50)] > latency_limit_ms * 1e6
-        return None if too_slow or outcome.stopped else records.qps
+        if latency_limit_ms and (not len(latencies) or np.median(latencies) > latency_limit_ms * 1e6):
+            return None
+        return records.qps
 
-    return find_saturation(rate_at, bench.options.max_in_flight)
+    saturation = find_saturation(rate_at, bench.options.max_in_flight)
+    if saturation.capped:
+        limit = f"--max-in-flight ({bench.options.max_in_flight:,})"
+        return saturation, [
+            f"The rate was still rising at {limit}. Raise it, or fix the load with --concurrency."
+        ]
+    if failed and saturation.cut_short:
+        return saturation, [
+            f"The server was not saturated: at {saturation.concurrency:,} in flight, {failed[0]}"
+        ]
+    return saturation, []
 
 
 def measure_offline(bench: Bench) -> Json:
-    options, problems = bench.options, []
+    options, problems = bench.options, list[str]()
     bench.unrecorded(bench.closed_loop(options.concurrency or 1, options.warmup, 1))
     concurrency = options.concurrency
     if concurrency is None:
-        saturation = saturate(bench)
+        saturation, problems = saturate(bench)
         concurrency = saturation.concurrency
-        if saturation.capped:
-            problems.append(
-                f"The rate was still rising at --max-in-flight ({options.max_in_flight:,}), so the server was not "
-                "saturated. Raise it, or fix the load with --concurrency."
-            )
     duration_s = options.duration or DEFAULT_DURATION_S
     progress(f"  measuring with {concurrency:,} in flight for {duration_s:g} s")
     min_queries = max(bench.min_queries, concurrency * (1 if options.duration else ROUNDS))

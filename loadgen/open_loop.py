@@ -31,9 +31,10 @@ def measure_server(bench: Bench, offline_samples_per_s: float | None) -> Json:
     qps = options.qps
     if options.offline_share:
         offline_qps = (
-            offline_samples_per_s / bench.batch_size if offline_samples_per_s else saturate(bench).qps
+            offline_samples_per_s / bench.batch_size if offline_samples_per_s else saturate(bench)[0].qps
         )
         qps = float(f"{options.offline_share * (offline_qps or 1 / bench.idle_s):.3g}")
+        qps = min(qps, options.max_qps)
     if replay is not None:
         due = arrivals.at_rate(replay, qps) if qps else replay
         load = replace(
@@ -119,7 +120,9 @@ def _search(bench: Bench) -> Json:
 
     # --max-qps may protect a live server, so under it the search does not saturate the server to find a start.
     limited = options.max_qps != type(options).max_qps
-    saturated_qps = (0 if limited else saturate(bench, _longest_bound_s(bench) * 1e3).qps) or 1 / bench.idle_s
+    saturated_qps = (
+        0 if limited else saturate(bench, _longest_bound_s(bench) * 1e3)[0].qps
+    ) or 1 / bench.idle_s
     # Below a tenth of what one query at a time achieves, a lower rate no longer shortens any queue.
     least_qps = min(saturated_qps / 16, 0.1 / bench.idle_s, options.max_qps)
     if options.duration:

@@ -52,7 +52,9 @@ class Options:
     min_samples: int | None = _option(
         whole(1, MAX_QUERIES), "N", "go on until this many samples were sent", form=False
     )
-    warmup: float = _option(positive(3600), "SECONDS", "unrecorded load before each point (default: 1)", 1.0)
+    warmup: float = _option(
+        parsing.zero_or(positive(3600)), "SECONDS", "unrecorded load before each point (default: 1)", 1.0
+    )
     timeout: float | None = _option(
         positive(WEEK_S), "SECONDS", "after which a query has failed (default: from the idle latency)"
     )

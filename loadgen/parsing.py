@@ -39,6 +39,10 @@ def positive(most: float) -> Parser:
     return parse
 
 
+def zero_or(parse: Parser) -> Parser:
+    return lambda value: 0.0 if _number(value) == 0 else parse(value)
+
+
 def whole(least: int, most: int) -> Parser:
     def parse(value: Any) -> int:
         number = int(value) if str(value).isdecimal() else _number(value)

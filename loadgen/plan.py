@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 import tomllib
 from dataclasses import asdict, dataclass, replace
 from itertools import product
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from loadgen.errors import FleetmarkError, did_you_mean
 from loadgen.options import OFFLINE, SERVER, TRAITS, Json, Options, flag, parse_values
+from loadgen.results import SUMMARY, read_summary
 from loadgen.textfile import read_text
 
 MAX_PLAN_BYTES = 2**20
@@ -103,8 +105,21 @@ def make_steps(plan: str | None, flags: Json, scenario: str | None = None) -> li
     return sorted(steps, key=lambda step: order.index(_served(step.options)))
 
 
+def check_resumes(steps: list[Step], folder: Path, *, named: bool) -> None:
+    """Notice a --resume whose options are not those of the run in that folder."""
+    points = read_summary(folder)["points"] if (folder / SUMMARY).exists() else []
+    begun = {str(point.get("key")).partition("-")[0] for point in points}
+    if points and not begun & {step.name for step in steps}:
+        other = f"{folder} was measured with other options than these"
+        if not named:
+            raise FleetmarkError(
+                f"{other}. Give --resume the same plan and flags, or name the folder with --out."
+            )
+        print(f"Note: {other}, so every point is measured and added to it.", file=sys.stderr)
+
+
 def dump_steps(steps: list[Step]) -> str:
-    return json.dumps([asdict(step) for step in steps])
+    return json.dumps([asdict(step) | {"options": _given(step.options)} for step in steps])
 
 
 def load_steps(text: str) -> list[Step]:
@@ -139,6 +154,8 @@ def _checked(values: Json) -> Options:
         if first in values and second in values:
             raise FleetmarkError(f"{flag(first)} and {flag(second)} cannot go together. Leave one out.")
     options = Options(**values)
+    if options.qps and options.qps > options.max_qps:
+        raise FleetmarkError(f"--qps is {options.qps:g}, above --max-qps ({options.max_qps:g}). Change one.")
     if options.concurrency and options.concurrency > options.max_in_flight:
         raise FleetmarkError(
             f"--concurrency is {options.concurrency}, above --max-in-flight ({options.max_in_flight}). Raise that."
@@ -164,8 +181,12 @@ def _served(options: Options) -> str:
     return repr((options.model, options.mix, options.runtime, options.precision, options.sweep_gpus))
 
 
+def _given(options: Options) -> Json:
+    defaults = asdict(Options())
+    return {name: value for name, value in asdict(options).items() if value != defaults[name]}
+
+
 def _name(number: int, options: Options) -> str:
     # Defaults are left out, so that an option added later does not rename the steps of older runs.
-    defaults = asdict(Options())
-    identity = {n: v for n, v in asdict(options).items() if n not in _NOT_IDENTITY and v != defaults[n]}
+    identity = {name: value for name, value in _given(options).items() if name not in _NOT_IDENTITY}
     return hashlib.sha256(json.dumps([number, identity], sort_keys=True).encode()).hexdigest()[:12]

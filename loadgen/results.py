@@ -14,6 +14,7 @@ from typing import Any
 
 from loadgen import __version__
 from loadgen.errors import EXIT_INVALID, EXIT_NOTHING_DONE, EXIT_VALID, FleetmarkError
+from loadgen.job import WORKER_LOST
 from loadgen.records import Records
 from loadgen.textfile import read_text
 
@@ -32,6 +33,7 @@ SYSTEM_KEYS = (
     "embedded",
 )
 FULL_LENGTH_S = 600  # MLPerf's minimum; anything less is called a short run
+_created: set[Path] = set()
 
 
 def read_summary(path: Path) -> Json:
@@ -64,6 +66,16 @@ def load_records(folder: Path, entry: Json) -> Records | None:
     return Records.load(path) if path.is_dir() else None
 
 
+def finished_keys(points: list[Json]) -> set[str]:
+    """The points that --resume leaves alone. One that failed queries or a lost worker spoiled is measured again."""
+    return {
+        point.get("key", "")
+        for point in points
+        if point["verdict"] == "valid"
+        or not (point.get("errors") or point.get("stopped_early") == WORKER_LOST)
+    }
+
+
 def exit_status(points: list[Json]) -> int:
     if not points:
         return EXIT_NOTHING_DONE
@@ -84,15 +96,21 @@ def choose_folder(out: str | None, resume: bool = False) -> Path:
         )
     folder = Path(out) if out else DEFAULT_PARENT
     with _writing(folder):
+        if not folder.exists():
+            _created.add(folder)
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        return folder if out else _new_subfolder(folder, f"{datetime.now():%Y%m%d-%H%M%S}")
+        if not out:
+            _created.add(folder := _new_subfolder(folder, f"{datetime.now():%Y%m%d-%H%M%S}"))
+    return folder
 
 
 def remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
+    """Take back a folder from `choose_folder` that got no results, unless it was the user's own."""
+    if folder in _created:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 class ResultsWriter:
@@ -131,7 +149,11 @@ class ResultsWriter:
         return folder.relative_to(self.folder).as_posix()
 
     def add_point(self, point: Json) -> None:
-        self.summary["points"].append(point)
+        """Add a point, in place of an earlier attempt at it."""
+        points = self.summary["points"]
+        points[:] = [
+            earlier for earlier in points if "key" not in point or earlier.get("key") != point["key"]
+        ] + [point]
         self.save()
         self._unclaimed.clear()
 
@@ -147,7 +169,8 @@ class ResultsWriter:
     def close(self) -> None:
         for folder in self._unclaimed:  # probes of a point that was never finished
             shutil.rmtree(folder, ignore_errors=True)
-        remove_if_empty(self.folder / "records")
+        with suppress(OSError):
+            (self.folder / "records").rmdir()
         os.close(self._lock)
 
 

@@ -8,7 +8,7 @@ from loadgen.job import Generator, Json, WorkerLost
 from loadgen.open_loop import measure_server
 from loadgen.options import OFFLINE, SERVER
 from loadgen.plan import Step
-from loadgen.results import ResultsWriter
+from loadgen.results import ResultsWriter, finished_keys
 from loadgen.subject import NoBound, Subject, find_subject
 from loadgen.textfile import printable
 from loadgen.verdict import INVALID
@@ -34,7 +34,7 @@ def run_steps(checked: list[tuple[Step, Subject]], generator: Generator, writer:
     if "kernels" in writer.summary:
         raise FleetmarkError(f"{writer.folder} holds a run of `fleetmark kernels`. Name another with --out.")
     points = writer.summary["points"]
-    finished = {point.get("key") for point in points}
+    finished = finished_keys(points)
     todo = [
         (step.key(batch_size, repeat), subject, batch_size, repeat)
         for step, subject in checked
@@ -64,6 +64,8 @@ def run_steps(checked: list[tuple[Step, Subject]], generator: Generator, writer:
         writer.add_point(measured)
         progress(f"  {measured['verdict']}: {measured['qps']:,.1f} queries/s")
         if measured["errors"] and number < len(todo):
+            if measured["errors"] == measured["queries"] and "timed out" in measured["reasons"][0]:
+                raise FleetmarkError("the server answers no query. When it does, --resume finishes the run.")
             for server in subject.servers:
                 server.server()  # ends the run, with the cause, if the server has gone
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 PLATEAU_GAIN = 1.03
 RESOLUTION = 1.05
 FIRST_STRIDE, LONGEST_STRIDE = 1.25, 2.0
+RETESTS = 2
 CONFIRM_DROP, CONFIRM_DROPS = 0.95, 3
 
 
@@ -15,6 +16,7 @@ class Saturation:
     concurrency: int
     qps: float
     capped: bool = False  # the rate was still rising at the highest concurrency allowed
+    cut_short: bool = False  # `rate_at` ended the search before any plateau
 
 
 def find_saturation(rate_at: Callable[[int], float | None], most: int) -> Saturation:
@@ -30,7 +32,7 @@ def find_saturation(rate_at: Callable[[int], float | None], most: int) -> Satura
         best = max(rates.values(), default=0.0)
         if rate is None:
             if not flat:
-                return Saturation(concurrency, best)
+                return Saturation(concurrency, best, cut_short=True)
             break
         flat = flat + 1 if rate < best * PLATEAU_GAIN else 0
         rates[concurrency] = rate
@@ -54,13 +56,16 @@ def find_capacity(
 ) -> Capacity:
     """Bracket the highest passing rate, bisect to 5%, and confirm. `passes` gets a rate and whether it confirms."""
     low: float | None = None
-    high: float | None = None
+    failed: list[float] = []  # in falling order
+    passes_in_a_row, retests = 0, 0
     qps, stride = min(max(_tidy(start_qps), least_qps), most_qps), FIRST_STRIDE
     while True:
         if passes(qps, False):
-            low = qps
+            low, passes_in_a_row = qps, passes_in_a_row + 1
+            failed = [rate for rate in failed if rate > qps]
         else:
-            high = qps
+            failed, passes_in_a_row = [*failed, qps], 0
+        high = failed[-1] if failed else None
         if low is None:
             if qps <= least_qps:
                 return Capacity(None, high)
@@ -71,6 +76,9 @@ def find_capacity(
             qps = min(_tidy(qps * stride), most_qps)
         elif high / low > RESOLUTION:
             qps = _tidy(math.sqrt(low * high))
+        elif passes_in_a_row >= 2 and retests < RETESTS:
+            # Everything up to that one failure passed, which is also what a passing stall looks like.
+            qps, retests = high, retests + 1
         else:
             break
         stride = min(stride**2, LONGEST_STRIDE)

@@ -74,6 +74,8 @@ def judge_server(outcome: Outcome, bounds: list[Bound], names: list[str]) -> Ver
     faults = _faults(outcome)
     if not reasons and not faults:
         return VALID, []
+    if outcome.stopped:  # a longer run is not the remedy
+        reasons = [reason for reason in reasons if "Too few queries" not in reason]
     reasons += faults + failures(outcome)
     if cause := _generators_fault(outcome, bounds):
         return GENERATOR_LIMITED, [f"{cause} {REMEDY}", *reasons]

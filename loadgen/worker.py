@@ -42,9 +42,14 @@ class Worker:
         self._max_in_flight = max(1, split(job.max_in_flight, index, workers))
         self._open_files: int | None = None  # set when the system's limit is the tighter one
         if addresses[0].protocol == "http":
-            files = _raise_file_limit(self._max_in_flight * len(addresses) + SPARE_FILES)
-            if files - SPARE_FILES < self._max_in_flight:
-                self._open_files, self._max_in_flight = files, max(1, files - SPARE_FILES)
+            files = _raise_file_limit(self._max_in_flight * len(addresses) + 2 * SPARE_FILES)
+            if files < 2 * SPARE_FILES:
+                raise FleetmarkError(
+                    f"the open-file limit is {files}, and each query in flight takes a file. "
+                    "Raise it to at least 1024 (see `ulimit -Hn`), or use gRPC."
+                )
+            if (each := (files - SPARE_FILES) // len(addresses)) < self._max_in_flight:
+                self._open_files, self._max_in_flight = files, max(1, each)
         with ExitStack() as cleanup:
             self._supply = Supply(job, index, self._max_in_flight, cleanup)
             pool = HttpPool if addresses[0].protocol == "http" else GrpcPool

@@ -24,13 +24,14 @@ def main(args: argparse.Namespace) -> int:
     from fleetmark.commands.report import write_after_run
     from fleetmark.measure import measure
     from loadgen import results
-    from loadgen.plan import make_steps
+    from loadgen.plan import check_resumes, make_steps
     from loadgen.table import format_summary
 
     flags = flag_values(args, locust=False)
     has_subject = args.repo or flags.keys() & {"url", "model", "mix"}
     steps = make_steps(args.plan or (None if has_subject else "quick"), flags)
     folder = results.choose_folder(args.out or None, args.resume)
+    check_resumes(steps, folder, named=bool(args.out))
     try:
         return measure(steps, args.repo or DEFAULT_REPO, folder)
     finally:

@@ -93,7 +93,11 @@ def supervised(
                 yield process, pid
             finally:
                 process.terminate()
-                process.wait()
+                try:
+                    process.wait(30)
+                except subprocess.TimeoutExpired:
+                    process.kill()
+                    process.wait()
     finally:
         if pid and process.returncode == -signal.SIGKILL:  # The supervisor had no chance to clear up.
             with contextlib.suppress(ProcessLookupError):

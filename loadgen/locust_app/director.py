@@ -19,11 +19,16 @@ from loadgen.errors import EXIT_INTERRUPTED, EXIT_INVALID, EXIT_NOTHING_DONE, Fl
 from loadgen.job import Json
 from loadgen.locust_app.cluster import Cluster, live_workers
 from loadgen.options import flag_values, parse_values
-from loadgen.plan import STEPS_VARIABLE, Step, load_steps, make_steps
+from loadgen.plan import STEPS_VARIABLE, Step, check_resumes, load_steps, make_steps
 from loadgen.run import check_steps, run_steps
 from loadgen.table import format_summary
 
-DEFAULT_HOST = "localhost:8000"
+
+class DefaultHost(str):
+    """Tells the host that nobody typed from the same text in -H, which overrides a plan."""
+
+
+DEFAULT_HOST = DefaultHost("localhost:8000")
 
 
 class Director:
@@ -39,7 +44,9 @@ class Director:
         if handed_over := os.environ.get(STEPS_VARIABLE):
             return load_steps(handed_over)
         values = flag_values(flags, locust=True)
-        if host and host != DEFAULT_HOST:  # else the plan's URL, or Triton's port for the protocol
+        if host and not isinstance(
+            host, DefaultHost
+        ):  # else the plan's URL, or Triton's port for the protocol
             values |= parse_values({"url": host})
         return make_steps(flags.plan or None, values, self._scenario)
 
@@ -59,8 +66,12 @@ class Director:
         writer: results.ResultsWriter | None = None
         self.points, self.status = [], "Measuring. Each point appears here when it is finished."
         try:
-            checked = check_steps(self.steps(options, environment.host))
-            writer = results.ResultsWriter(results.choose_folder(options.out or None, options.resume))
+            steps = self.steps(options, environment.host)
+            checked = check_steps(steps)
+            folder = results.choose_folder(options.out or None, options.resume)
+            if STEPS_VARIABLE not in os.environ:
+                check_resumes(steps, folder, named=bool(options.out))
+            writer = results.ResultsWriter(folder)
             self.points = writer.summary["points"]
             run_steps(checked, self._cluster, writer)
             environment.process_exit_code = results.exit_status(self.points)

@@ -51,11 +51,16 @@ def _init(environment: Environment, web_ui: WebUI | None = None, **_: Any) -> No
         agent = FleetmarkUser.agent = Agent(runner)
         events.test_stop.add_listener(lambda **_: agent.close())
 
+    ended: list[int] = []
+    events.quit.add_listener(lambda exit_code, **_: ended.append(exit_code))
+
     def interrupt() -> None:
         """Stop in order. A KeyboardInterrupt would land in any greenlet, and skip the others' clean-up."""
         if isinstance(runner, WorkerRunner):
             events.quitting.fire(environment=environment, reverse=True)
         runner.quit()
+        if ended:  # Locust's own way out got there first
+            return
         code = environment.process_exit_code
         sys.exit(0 if isinstance(runner, WorkerRunner) else EXIT_INTERRUPTED if code is None else code)
 

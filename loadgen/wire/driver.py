@@ -49,6 +49,7 @@ class Driver:
         self._route = cycle([pools[draw].send for draw in draws]).__next__
         self._log = array("q")  # four numbers a query: due, sent, done, and model << 16 | status
         self._reviewed = self._ticks = self._in_flight = 0
+        self._timeout_ns = round(load.timeout_s * 1e9)
         self._sending = True
         self._drained = Event()
         self._closed_loop = load.concurrency is not None
@@ -102,6 +103,9 @@ class Driver:
     def finish(self, query: Query, code: int, body: Sequence[bytes]) -> None:
         now = monotonic_ns()
         request, due, sent = query
+        answered = code == status.OK or code >= 100
+        if now - sent > self._timeout_ns and answered:  # between two looks for timeouts
+            code, body = status.TIMED_OUT, ()
         self._log.extend((due, sent, now, request.target << 16 | code))
         self._in_flight -= 1
         if code:
@@ -109,7 +113,7 @@ class Driver:
         elif request.keep:
             self._on_kept(request, body)
         # The server may yet write to the slot of a query that it has not answered.
-        if request.release and (code == status.OK or code >= 100 or code == status.NOT_CONNECTED):
+        if request.release and (answered or code == status.NOT_CONNECTED):
             request.release(request)
         if not self._sending:
             if not self._in_flight:
@@ -123,7 +127,7 @@ class Driver:
             self._end_sending()
 
     def resend(self, query: Query, pool: Pool) -> None:
-        if monotonic_ns() - query[2] > self._load.timeout_s * 1e9:
+        if monotonic_ns() - query[2] > self._timeout_ns:
             self.finish(query, status.TIMED_OUT, ())
         else:
             pool.send(query)
@@ -203,11 +207,10 @@ class Driver:
 
     def _tick(self) -> None:
         now = monotonic_ns()
-        timeout_ns = round(self._load.timeout_s * 1e9)
         if now > self._abandon_ns:
             self._expire(NEVER, status.ABANDONED)
-        elif self._in_flight and now - self._start_ns > timeout_ns:
-            self._expire(now - timeout_ns, status.TIMED_OUT)
+        elif self._in_flight and now - self._start_ns > self._timeout_ns:
+            self._expire(now - self._timeout_ns, status.TIMED_OUT)
         self._ticks += 1
         if self._failed or self._load.give_up:
             self._review(now)

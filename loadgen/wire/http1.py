@@ -14,6 +14,8 @@ from loadgen.job import Job, Target
 from loadgen.wire.connection import Connection, Pool
 from loadgen.wire.request import Query, Request
 
+HEAD_BYTES = 8192
+
 
 class HttpPool(Pool):
     def __init__(self, address: Address, job: Job, requests: list[Request]) -> None:
@@ -76,6 +78,7 @@ class HttpConnection(Connection):
         self.query: Query | None = None
         self._code = 0  # the status of a complete answer
         self._reusable = self._used = False
+        self._first_bytes = b""  # of a first answer that did not come in one piece
         self._body: list[bytes] = []
         self.on_body = self._body.append  # httptools looks up the callbacks named on_*
         self._parser = httptools.HttpResponseParser(self)
@@ -120,11 +123,17 @@ class HttpConnection(Connection):
                 code = status.OK if body else status.MALFORMED
             self.pool.sink.finish(query, code, body)
             body.clear()
+        elif not self._used and len(self._first_bytes) < HEAD_BYTES:
+            self._first_bytes += data[:HEAD_BYTES]
 
     def lost(self, status: int, message: str) -> None:
         query = self.query
         if query is None:
             self.close()
+        elif not message and self._ends_with_the_connection():
+            self.on_message_complete()
+            self._reusable = False
+            self.received(memoryview(b""))
         elif self._was_closed_while_idle():
             self.close()
             self.pool.sink.resend(query, self.pool)
@@ -160,6 +169,12 @@ class HttpConnection(Connection):
     def _end(self, query: Query, status: int, message: str) -> None:
         self.close()
         self.pool.sink.finish(query, status, [message.encode()])
+
+    def _ends_with_the_connection(self) -> bool:
+        """Whether the answer states no length, as HTTP/1.0 allows, so that a clean close completes it."""
+        head, complete, _ = self._first_bytes.lower().partition(b"\r\n\r\n")
+        has_length = b"\ncontent-length:" in head or b"\ntransfer-encoding:" in head
+        return bool(complete and self._body) and not has_length and not self._used
 
     def _was_closed_while_idle(self) -> bool:
         """Whether the request crossed the server's goodbye, in which case TCP never acknowledged it."""

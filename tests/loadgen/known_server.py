@@ -22,6 +22,7 @@ class Behaviour:
     fault: str | int | None = None  # an HTTP status, "drop", "hang", "garbage", "truncate" or "wrong"
     freeze_s: float = 0  # the whole server stops once, at query number `after`
     chunked: bool = False
+    unsized: bool = False  # answers end with their connection, as in HTTP/1.0
     close_idle_ms: float = 0
     token: str | None = None
     prefix: str = ""
@@ -44,6 +45,8 @@ class Server:
                 headers = {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
                 body = await reader.readexactly(int(headers.get("content-length", 0)))
                 writer.write(await self.answer(first.split()[1], headers, body, writer))
+                if self.b.unsized:
+                    raise EOFError
         except (OSError, EOFError):
             writer.close()
 
@@ -106,6 +109,8 @@ class Server:
 
     def reply(self, status, document, tensors=b""):
         body = json.dumps(document).encode() + tensors
+        if self.b.unsized:
+            return b"HTTP/1.0 %d X\r\n\r\n%s" % (status, body)
         if not self.b.chunked:
             return b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body)
         chunks = b"".join(b"%x\r\n%s\r\n" % (len(piece), piece) for piece in (body[:1], body[1:], b""))

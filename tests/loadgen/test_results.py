@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from loadgen.errors import FleetmarkError
-from loadgen.results import ResultsWriter, choose_folder, load_records, read_summary
+from loadgen.plan import check_resumes, make_steps
+from loadgen.results import ResultsWriter, choose_folder, load_records, read_summary, remove_if_empty
 from loadgen.table import format_summary
 from tests.loadgen.support import measure_into
 
@@ -28,6 +29,20 @@ def test_an_earlier_run_is_never_overwritten_and_resume_adds_only_what_is_missin
         measure_into(tmp_path, url=known().url, batch_sizes=2, **BRIEFLY)
     points = measure_into(tmp_path, resume=True, url=known().url, batch_sizes="1,2", **BRIEFLY)
     assert [points[0], points[1]["batch_size"], len(points)] == [first[0], 2, 2]
+
+
+def test_resume_measures_a_spoiled_point_again(known, tmp_path):
+    (spoiled,) = measure_into(tmp_path, url=known(fault="drop", after=2).url, batch_sizes=1, **BRIEFLY)
+    (point,) = measure_into(tmp_path, resume=True, url=known().url, batch_sizes=1, **BRIEFLY)
+    assert (spoiled["errors"] > 0, point["errors"], point["key"]) == (True, 0, spoiled["key"])
+    with pytest.raises(FleetmarkError, match="measured with other options"):
+        check_resumes(make_steps(None, {"duration": 5.0}), tmp_path, named=False)
+
+
+def test_only_a_folder_that_the_run_made_is_taken_back(tmp_path):
+    for folder in (tmp_path / "new", tmp_path):
+        remove_if_empty(choose_folder(str(folder)))
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_default_sweep_leaves_out_batches_that_would_take_too_long(known, tmp_path, monkeypatch):

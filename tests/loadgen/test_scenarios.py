@@ -106,6 +106,26 @@ def test_offline_saturates_the_server_without_a_hint_and_leaves_warm_up_out(know
     assert len({query["crc"] for query in server.seen()}) > 100
 
 
+def test_one_failure_while_offline_doubles_is_not_taken_for_the_limit(known, measure):
+    server = known(service_ms=40, slots=8, fault=503, after=14, every=10**9)
+    point = measure(server.url, scenario="offline", duration=0.5)
+    assert (point["verdict"], point["concurrency"] >= 8) == ("valid", True)
+
+
+def test_an_answer_after_the_timeout_has_failed(known, measure, monkeypatch):
+    monkeypatch.setattr(driver, "TICK_S", 60)  # nothing looks for timeouts meanwhile
+    point = measure(known(service_ms=30).url, scenario="single-stream", timeout=0.01)
+    assert (point["verdict"], point["errors"]) == ("invalid", point["queries"])
+    assert "timed out" in point["reasons"][0]
+
+
+def test_answers_that_end_with_their_connection(known, measure):
+    point = measure(
+        known(unsized=True).url, scenario="offline", concurrency=2, duration=0.2, check_outputs=True
+    )
+    assert (point["errors"], point["outputs_differing"], point["outputs_checked"] > 0) == (0, 0, True)
+
+
 def test_one_failure_makes_a_closed_loop_invalid(known, measure):
     point = measure(
         known(fault=500, after=40, every=10**6, service_ms=5).url,

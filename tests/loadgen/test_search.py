@@ -14,7 +14,13 @@ def test_the_search_converges_from_any_start_and_confirms(start_qps):
     capacity = find_capacity(passes, start_qps, 0.1, 1e7)
     assert 1234 / 1.05 <= capacity.passing_qps <= 1234 < capacity.failing_qps <= capacity.passing_qps * 1.05
     assert runs[-1] == (capacity.passing_qps, True)
-    assert len(runs) <= 20
+    assert len(runs) <= 22
+
+
+def test_one_stalled_probe_does_not_cap_the_search():
+    stalls = iter([False, True])
+    capacity = find_capacity(lambda qps, confirming: not next(stalls, False) and qps <= 1234, 100, 1, 1e7)
+    assert 1234 / 1.05 <= capacity.passing_qps <= 1234 < capacity.failing_qps
 
 
 def test_a_failed_confirmation_drops_five_percent():
