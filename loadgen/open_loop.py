@@ -124,7 +124,7 @@ def _search(bench: Bench) -> Json:
         0 if limited else saturate(bench, _longest_bound_s(bench) * 1e3)[0].qps
     ) or 1 / bench.idle_s
     # Below a tenth of what one query at a time achieves, a lower rate no longer shortens any queue.
-    least_qps = min(saturated_qps / 16, 0.1 / bench.idle_s, options.max_qps)
+    least_qps = min(float(f"{min(saturated_qps / 16, 0.1 / bench.idle_s):.3g}"), options.max_qps)
     if options.duration:
         least_qps = math.ceil(_queries_for(bench, 0) / options.duration * 100) / 100
     probes: list[Json] = []
