@@ -9,12 +9,11 @@ from pathlib import Path
 
 import loadgen
 from fleetmark.child import run_python
+from fleetmark.embedded.process import LOOPBACK
 from fleetmark.stage import Stage, plan_stage
 from loadgen import results
 from loadgen.errors import EXIT_INTERRUPTED, EXIT_INVALID, EXIT_NOTHING_DONE, EXIT_VALID, FleetmarkError
 from loadgen.plan import STEPS_VARIABLE, Step, dump_steps
-
-LOOPBACK = "127.0.0.1"
 
 
 def measure(steps: list[Step], repo: Path, folder: Path) -> int:
@@ -27,7 +26,7 @@ def measure(steps: list[Step], repo: Path, folder: Path) -> int:
             statuses += _run_each(group, folder)
         elif not _finished(group, folder):
             statuses += _run_embedded(group, stage, folder)
-    points = _points(folder)
+    points = results.saved_points(folder)
     status = results.exit_status(points)
     return EXIT_INVALID if status == EXIT_VALID and any(statuses) else status
 
@@ -69,25 +68,20 @@ def _run_embedded(steps: list[Step], stage: Stage, folder: Path) -> list[int]:
         with stage.serving() as server:
             served = []
             for step in steps:
-                url = server.grpc_url if step.options.protocol == "grpc" else server.http_url
-                options = replace(stage.naming(step.options), url=[url], metrics_url=[server.metrics_url])
+                options = stage.aimed_at(server, step.options)
                 processes = options.processes or default_processes("GPU" in server.devices.values())
                 served.append(replace(step, options=replace(options, processes=processes)))
             return _run_each(served, folder)
     except FleetmarkError as error:
-        if not _points(folder):
+        if not results.saved_points(folder):
             raise
         print(f"fleetmark: {error}", file=sys.stderr)  # one model that cannot be served does not end a suite
         return [EXIT_NOTHING_DONE]
 
 
-def _points(folder: Path) -> list[results.Json]:
-    return results.read_summary(folder)["points"] if (folder / results.SUMMARY).exists() else []
-
-
 def _finished(steps: list[Step], folder: Path) -> bool:
     """Whether --resume has nothing left to do here, which spares loading the model."""
-    keys = results.finished_keys(_points(folder))
+    keys = results.finished_keys(results.saved_points(folder))
     return all(
         step.options.batch_sizes
         and all(

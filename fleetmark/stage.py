@@ -31,8 +31,8 @@ class Stage:
         with embedded_triton(self.repo, names, gpus=self.gpus) as server:
             yield server
 
-    def naming(self, options: Options) -> Options:
-        """The same options, with each model called by its served name."""
+    def aimed_at(self, server: EmbeddedTriton, options: Options) -> Options:
+        """The same options, with the server's URLs, and each model called by its served name."""
 
         def renamed(values: dict[str, float]) -> dict[str, float]:
             return {self.served.get(name, name): value for name, value in values.items()}
@@ -40,6 +40,8 @@ class Stage:
         latency_ms = (
             renamed(options.latency_ms) if isinstance(options.latency_ms, dict) else options.latency_ms
         )
+        url = server.grpc_url if options.protocol == "grpc" else server.http_url
+        options = replace(options, url=[url], metrics_url=[server.metrics_url])
         options = replace(options, runtime=None, precision=None, latency_ms=latency_ms)
         return (
             replace(options, mix=renamed(options.mix))

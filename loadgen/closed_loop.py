@@ -42,9 +42,10 @@ def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Satur
         if records.duration_s > LONG_STEP_S and records.qps < LONG_STEP_GAIN * best_qps:
             return None
         best_qps = max(best_qps, records.qps)
-        latencies = records.latencies_ns()
-        if latency_limit_ms and (not len(latencies) or np.median(latencies) > latency_limit_ms * 1e6):
-            return None
+        if latency_limit_ms:
+            latencies = records.latencies_ns()
+            if not len(latencies) or np.median(latencies) > latency_limit_ms * 1e6:
+                return None
         return records.qps
 
     saturation = find_saturation(rate_at, bench.options.max_in_flight)

@@ -9,9 +9,9 @@ from loadgen import status
 from loadgen.access import Access
 from loadgen.address import TRITON_PORTS, Address
 from loadgen.errors import FleetmarkError
+from loadgen.job import Json
 from loadgen.textfile import printable
 
-Json = dict[str, Any]
 TIMEOUT_S = 15.0
 LOAD_TIMEOUT_S = 3600.0  # loading a model may compile it
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from loadgen.errors import FleetmarkError, did_you_mean
 from loadgen.options import OFFLINE, SERVER, TRAITS, Json, Options, flag, parse_values
-from loadgen.results import SUMMARY, read_summary
+from loadgen.results import saved_points
 from loadgen.textfile import read_text
 
 MAX_PLAN_BYTES = 2**20
@@ -107,7 +107,7 @@ def make_steps(plan: str | None, flags: Json, scenario: str | None = None) -> li
 
 def check_resumes(steps: list[Step], folder: Path, *, named: bool) -> None:
     """Notice a --resume whose options are not those of the run in that folder."""
-    points = read_summary(folder)["points"] if (folder / SUMMARY).exists() else []
+    points = saved_points(folder)
     begun = {str(point.get("key")).partition("-")[0] for point in points}
     if points and not begun & {step.name for step in steps}:
         other = f"{folder} was measured with other options than these"

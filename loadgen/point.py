@@ -5,14 +5,13 @@ from typing import Any
 import numpy as np
 
 from loadgen import arrivals, inputs
-from loadgen.job import Outcome
+from loadgen.job import Json, Outcome
 from loadgen.percentiles import rank, summarize_ms
 from loadgen.records import Records
 from loadgen.subject import Subject
 from loadgen.telemetry import Telemetry
 from loadgen.verdict import tally
 
-Json = dict[str, Any]
 DESCRIBED = (
     "precision",
     "weights",

@@ -10,15 +10,13 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from loadgen import __version__
 from loadgen.errors import EXIT_INVALID, EXIT_NOTHING_DONE, EXIT_VALID, FleetmarkError
-from loadgen.job import WORKER_LOST
+from loadgen.job import WORKER_LOST, Json
 from loadgen.records import Records
 from loadgen.textfile import read_text
 
-Json = dict[str, Any]
 FORMAT_VERSION = 1
 SUMMARY = "summary.json"
 DEFAULT_PARENT = Path("results")
@@ -54,6 +52,11 @@ def read_summary(path: Path) -> Json:
     if not isinstance(points, list) or not all(isinstance(point, dict) for point in points):
         raise FleetmarkError(f"{file} is not a Fleetmark summary: it needs a format_version and points.")
     return summary
+
+
+def saved_points(folder: Path) -> list[Json]:
+    """The points that a run has saved so far: none before its first."""
+    return read_summary(folder)["points"] if (folder / SUMMARY).exists() else []
 
 
 def load_records(folder: Path, entry: Json) -> Records | None:

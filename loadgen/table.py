@@ -1,12 +1,11 @@
 """The terminal table: the figures of each point with its verdict, then the reasons."""
 
 from itertools import groupby
-from typing import Any
 
+from loadgen.job import Json
 from loadgen.results import FULL_LENGTH_S
 from loadgen.textfile import printable
 
-Json = dict[str, Any]
 PERCENTILES = ("p50", "p90", "p95", "p99", "p99.9")
 LEFT_ALIGNED = ("scenario", "verdict")
 

@@ -95,7 +95,7 @@ class ServerTrials:
             run_locust([Step(options, "tune")], folder, options.processes)
         finally:
             results.remove_if_empty(folder)
-        points = results.read_summary(folder)["points"] if (folder / results.SUMMARY).exists() else []
+        points = results.saved_points(folder)
         if not points:
             raise FleetmarkError(f"{self._model} could not be measured, for the reason above.")
         return points[0]

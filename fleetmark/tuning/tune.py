@@ -25,8 +25,7 @@ def tune(options: Options, repo: Path, budget_s: float, folder: Path) -> int:
     with ExitStack() as stack:
         if stage:
             server = stack.enter_context(stage.serving())
-            url = server.grpc_url if options.protocol == "grpc" else server.http_url
-            options = replace(stage.naming(options), url=[url], metrics_url=[server.metrics_url])
+            options = stage.aimed_at(server, options)
         subject = find_subject(options)
         name, bound = subject.name, subject.bounds[0]
         options = replace(options, batch_sizes=subject.batch_sizes[:1])

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
+from loadgen.inputs import Arrays
 from loadgen.job import Target
 
-Arrays = dict[str, np.ndarray]
 # Where a tensor lies in shared memory: region, size and offset in bytes.
 Place = tuple[str, int, int]
 GRPC_PREFIX = struct.Struct(">BI")  # compressed or not, then the message's length
