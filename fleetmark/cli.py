@@ -9,7 +9,7 @@ from importlib import import_module
 
 from exporters.errors import ExportError
 from fleetmark import __version__
-from fleetmark.extras import install_hint
+from fleetmark.extras import import_hint
 from loadgen.errors import EXIT_INTERRUPTED, EXIT_NOTHING_DONE, FleetmarkError, did_you_mean
 
 # Only the chosen command's module is imported, so --help stays quick and needs no extra.
@@ -22,6 +22,7 @@ COMMANDS = {
     "size": "turn a measured capacity into a fleet and its cost",
     "tune": "find the server settings that keep a model's bound at the highest rate",
     "kernels": "measure the card itself: its ceilings and DeepBench's kernels",
+    "doctor": "say what this machine can run, and what to install for the rest",
 }
 
 
@@ -32,8 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (FleetmarkError, ExportError) as error:
         message = str(error)
-    except ModuleNotFoundError as error:
-        hint = install_hint(error.name or "")
+    except ImportError as error:
+        hint = import_hint(error)
         if hint is None:
             raise
         message = hint

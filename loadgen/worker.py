@@ -42,7 +42,7 @@ class Worker:
         self._max_in_flight = max(1, split(job.max_in_flight, index, workers))
         self._open_files: int | None = None  # set when the system's limit is the tighter one
         if addresses[0].protocol == "http":
-            files = _raise_file_limit(self._max_in_flight * len(addresses) + 2 * SPARE_FILES)
+            files = raise_file_limit(self._max_in_flight * len(addresses) + 2 * SPARE_FILES)
             if files < 2 * SPARE_FILES:
                 raise FleetmarkError(
                     f"the open-file limit is {files}, and each query in flight takes a file. "
@@ -179,7 +179,7 @@ class Worker:
         return " ".join(printable(self._job.access.redact(message)).split())[:400]
 
 
-def _raise_file_limit(wanted: int) -> int:
+def raise_file_limit(wanted: int) -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # macOS calls its hard limit infinite, and then refuses more than 10,240.
     for limit in (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), 10_240):

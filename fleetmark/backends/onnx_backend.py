@@ -9,8 +9,8 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from fleetmark.backends.batching import Backend, Parts, join
+from fleetmark.backends.onnx_session import CPU, open_session
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 DEFAULT_MAX_BATCH_SIZE = 4  # the container's, for a model whose config lists no tensors
 TRITON_TYPE = {"float": "FP32", "float16": "FP16", "double": "FP64", "bfloat16": "BF16"}
 
@@ -41,25 +41,12 @@ class TritonPythonModel(Backend):
         return model_config
 
     def load(self, version_dir: Path) -> None:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self.parameter("intra_op_thread_count") or self.cpu_threads()
-        providers: list[Any] = [CPU]
-        if self.gpu is not None:
-            onnxruntime.preload_dlls()  # finds CUDA and cuDNN in NVIDIA's wheels
-            use_tf32 = int(self.parameter("fleetmark.tf32", True))
-            # The default search for convolution algorithms runs anew at each batch size, in mid-measurement.
-            cuda = {"device_id": self.gpu, "use_tf32": use_tf32, "cudnn_conv_algo_search": "HEURISTIC"}
-            providers.insert(0, (CUDA, cuda))
-        self.session = onnxruntime.InferenceSession(_graph(version_dir, self.config), options, providers)
-        # Left alone, ONNX Runtime moves to the CPU with only a warning, at load or after a failed run.
-        self.session.disable_fallback()
-        if self.gpu is not None and CUDA not in self.session.get_providers():
-            raise RuntimeError(
-                "ONNX Runtime could not start on the GPU. Check that onnxruntime-gpu matches the "
-                "installed CUDA and cuDNN, and that plain onnxruntime is not installed beside it"
-            )
+        self.session = open_session(
+            _graph(version_dir, self.config),
+            threads=self.parameter("intra_op_thread_count") or self.cpu_threads(),
+            gpu=self.gpu,
+            use_tf32=self.parameter("fleetmark.tf32", True),
+        )
         self._check_names()
 
     def infer(self, parts: Parts) -> Sequence[np.ndarray]:

@@ -17,9 +17,9 @@ from loadgen.errors import FleetmarkError
 STUB = "triton_python_backend_stub"
 
 
-def write_backend_dir(server: Path, folder: Path) -> None:
+def find_stub(server: Path) -> Path:
+    """Return the program through which this server runs Python."""
     home = server.parent.parent
-    python = folder / "python"
     stubs = home / "python_backend_stubs"
     # NVIDIA's own builds have one stub, which lies with the backend.
     stub = stubs / PYTHON_VERSION / STUB if stubs.is_dir() else home / "backends/python" / STUB
@@ -28,8 +28,13 @@ def write_backend_dir(server: Path, folder: Path) -> None:
             f"{server} has no Python backend for Python {PYTHON_VERSION} ({stub} is missing). "
             f"The embedded server runs on Python 3.11 to 3.13. {OTHER_SERVERS}"
         )
+    return stub
+
+
+def write_backend_dir(server: Path, folder: Path) -> None:
+    stub, python = find_stub(server), folder / "python"
     # Copies: Triton refuses links that lead outside the backend directory.
-    shutil.copytree(home / "backends/python", python)
+    shutil.copytree(server.parent.parent / "backends/python", python)
     Path(shutil.copy(stub, python)).chmod(0o755)
     (python / NUMPY_1_LINKS).mkdir()
 
@@ -42,7 +47,7 @@ def write_backend_dir(server: Path, folder: Path) -> None:
 
     # The name differs from the usual one where the wheel brought a Python of its own.
     for name in set(re.findall(rb"libpython3[\w.-]+\.so[.\d]*", stub.read_bytes())):
-        (python / name.decode()).symlink_to(_find_libpython())
+        (python / name.decode()).symlink_to(find_libpython())
 
 
 def give_numpy_1(folder: Path, model: str) -> None:
@@ -86,7 +91,7 @@ def _import_path() -> list[str]:
     return entries if home in entries else [home, *entries]
 
 
-def _find_libpython() -> Path:
+def find_libpython() -> Path:
     name = f"libpython{PYTHON_VERSION}.so.1.0"
     for folder in (Path(sys.base_prefix, "lib"), Path(sysconfig.get_config_var("LIBDIR"))):
         for path in (folder / name, folder / (sysconfig.get_config_var("MULTIARCH") or "") / name):

@@ -6,6 +6,7 @@ from typing import Any
 
 from fleetmark.embedded.host import onnx_runs_on_gpu
 from fleetmark.embedded.repository import Config
+from fleetmark.extras import onnx_gpu_hint
 from loadgen.errors import FleetmarkError
 
 
@@ -25,7 +26,7 @@ def place(config: Config, has_gpu: bool, gpu_required: bool) -> None:
         if cpu_only_runtime and (kind == "KIND_GPU" or (kind == "KIND_AUTO" and gpu_required)):
             raise FleetmarkError(
                 f"{name} should run on a GPU, but the installed ONNX Runtime has only the CPU. "
-                'Run `pip uninstall onnxruntime && pip install ".[gpu]"`, or use --runtime torch.'
+                f"Use --runtime torch, or install its CUDA build. {onnx_gpu_hint()}"
             )
         if kind == "KIND_AUTO":
             kind = "KIND_GPU" if has_gpu and not cpu_only_runtime else "KIND_CPU"

@@ -76,7 +76,7 @@ class Region:
         except Exception as error:  # tritonclient's and CUDA's own kinds, or a missing package
             raise FleetmarkError(
                 f"cannot create CUDA shared memory: {error.__cause__ or error}. It needs a GPU on this machine "
-                'and the `gpu` extra (pip install ".[gpu]"). Or use --shared-memory system.'
+                "and the cuda-bindings package (see `fleetmark doctor`). Or use --shared-memory system."
             ) from None
 
     def _register(self, server: Control) -> None:

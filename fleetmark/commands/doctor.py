@@ -1,0 +1,88 @@
+"""`fleetmark doctor`: what this machine can run, and what to install or change for the rest."""
+
+import argparse
+import json
+import platform
+import sys
+from dataclasses import asdict
+
+from fleetmark import __version__
+from fleetmark.doctor import abilities, containers, limits
+from fleetmark.doctor.findings import Check, Finding, examine
+from loadgen.errors import EXIT_INVALID, EXIT_VALID
+from loadgen.textfile import printable
+
+# One lane for each set of heavy imports, in the order of the output.
+ABILITIES: list[list[Check]] = [
+    [("measure a running server", abilities.measure)],
+    [
+        ("tables and JSON", abilities.tables),
+        ("HTML reports", abilities.html),
+        ("CSV, Parquet, Python API", abilities.frames),
+        ("embedded Triton", abilities.embedded_server),
+        ("GPUs", abilities.gpus),
+        ("shared memory, system", abilities.system_shared_memory),
+        ("shared memory, CUDA", abilities.cuda_shared_memory),
+        ("containers, CPU", containers.on_cpu),
+        ("containers, GPU", containers.on_gpu),
+    ],
+    [
+        ("export for torch", abilities.export_torch),
+        ("export for onnx, tensorrt", abilities.export_onnx),
+        ("export from Hugging Face", abilities.export_huggingface),
+    ],
+    [
+        ("onnx runtime, CPU", abilities.onnx_on_cpu),
+        ("onnx runtime, GPU", abilities.onnx_on_gpu),
+        ("torch runtime, CPU", abilities.torch_on_cpu),
+        ("torch runtime, GPU", abilities.torch_on_gpu),
+        ("tensorrt runtime, GPU", abilities.tensorrt_on_gpu),
+        ("kernels", abilities.kernels),
+    ],
+]
+LIMITS: list[Check] = [
+    ("cores", limits.cores),
+    ("open files", limits.open_files),
+    ("/dev/shm", limits.shared_memory),
+    ("working folder", limits.working_folder),
+    ("cache", limits.cache_folder),
+    ("temporary folder", limits.temporary_folder),
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=("table", "json"), default="table", help="default: table")
+
+
+def main(args: argparse.Namespace) -> int:
+    findings = examine([*ABILITIES, LIMITS])
+    about = {"fleetmark": __version__, "python": platform.python_version(), "system": platform.platform()}
+    if args.format == "json":
+        print(json.dumps(about | {"findings": list(map(asdict, findings))}, indent=2))
+    else:
+        print(f"Fleetmark {__version__} · Python {about['python']} ({sys.executable}) · {about['system']}")
+        print(format_findings(findings[: -len(LIMITS)], findings[-len(LIMITS) :]))
+    return EXIT_VALID if findings[0].ok else EXIT_INVALID
+
+
+def format_findings(can_run: list[Finding], bounds: list[Finding]) -> str:
+    """A fault that holds back several things is numbered, and told once."""
+    findings = can_run + bounds
+    faults = list(dict.fromkeys(finding.detail for finding in findings if not finding.ok))
+    width = max(len(finding.subject) for finding in findings)
+
+    def row(finding: Finding, good: str, bad: str) -> str:
+        mark, detail = (
+            (good, finding.detail) if finding.ok else (bad, f"see {faults.index(finding.detail) + 1}")
+        )
+        return f"  {mark:<4} {finding.subject:<{width}}  {printable(detail)}"
+
+    lines = ["", "Can run", *(row(finding, "yes", "NO") for finding in can_run)]
+    lines += ["", "Limits", *(row(finding, "ok", "LOW") for finding in bounds)]
+    if faults:
+        lines += ["", "To install or change"]
+    for number, fault in enumerate(faults, 1):
+        # A command stands on a line of its own, to be copied.
+        told = "\n     ".join(map(printable, fault.replace(" Run: ", " Run:\n  ").split("\n")))
+        lines.append(f"{number:>3}. {told}")
+    return "\n".join(lines)
