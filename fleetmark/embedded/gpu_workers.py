@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fleetmark.backends.gpu_channel import worker_dir
 from fleetmark.embedded.host import Gpu
@@ -16,6 +18,10 @@ from fleetmark.embedded.install import cache_dir
 from fleetmark.embedded.placement import get_parameter, set_parameter
 from fleetmark.embedded.repository import Config
 from loadgen.errors import FleetmarkError
+
+# What a batch costs an instance, roughly, on the hosts of docs/gpu-results.md: its copies, and each query in it.
+COPIED_BYTES_PER_S, QUERY_S = 1.5e9, 1e-4
+MOST_INSTANCES = 8
 
 
 class GpuWorkers:
@@ -66,22 +72,22 @@ class GpuWorkers:
 
     def complete(self, config: Config) -> None:
         """Wait until the workers are ready, and add what they found to the config."""
-        found = [self._report(process) for process in self._processes]
-        if found:
-            # A model's bare speed is that of all its GPUs together, as its served speed is.
-            speeds = {
-                size: sum(each[size] for each in found) for size in found[0] if all(size in s for s in found)
-            }
+        reports = [self._report(process) for process in self._processes]
+        if found := [report["bare_samples_per_s"] for report in reports]:
+            # The bare speed is that of one GPU, so that it holds for any number of GPUs and replicas.
+            sizes = [size for size in found[0] if all(size in each for each in found)]
+            speeds = {size: sum(each[size] for each in found) / len(found) for size in sizes}
             set_parameter(config, "fleetmark.bare_samples_per_s", speeds)
+            cores = len(os.sched_getaffinity(0)) // len(found)
             for group in config["instance_group"]:
-                group.setdefault("count", instances_for(found[0], len(os.sched_getaffinity(0)) // len(found)))
+                group.setdefault("count", instances_for(found[0], reports[0]["sample_bytes"], cores))
 
     def stop(self) -> None:
         for process in self._processes:
             with process, contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 
-    def _report(self, process: subprocess.Popen[bytes]) -> dict[str, float]:
+    def _report(self, process: subprocess.Popen[bytes]) -> dict[str, Any]:
         assert process.stdout is not None
         report = json.loads(process.stdout.readline() or '{"error": "its worker ended without a word"}')
         if "error" in report:
@@ -89,11 +95,13 @@ class GpuWorkers:
                 f"{self._name} could not be prepared for the GPU: {report['error'].rstrip('.')}.\n"
                 "`fleetmark serve --log FILE` keeps the details, and --gpus none serves it on the CPU."
             )
-        return report["bare_samples_per_s"]
+        return report
 
 
-def instances_for(samples_per_s: dict[str, float], cores: int) -> int:
+def instances_for(samples_per_s: dict[str, float], sample_bytes: int, cores: int) -> int:
     """Enough instances to keep a GPU fed, and no more: a query waits for one batch of each."""
-    longest_batch_ms = max(1000 * int(size) / speed for size, speed in samples_per_s.items())
-    # Beside a slow batch, unpacking and answering take next to nothing, and a second instance hides them.
-    return 2 if longest_batch_ms > 8 else min(max(2, cores // 2), 8)
+    smallest, largest = min(map(int, samples_per_s)), max(map(int, samples_per_s))
+    gpu_s = largest / samples_per_s[str(largest)]
+    host_s = largest * sample_bytes / COPIED_BYTES_PER_S + largest / smallest * QUERY_S
+    # One has its batch on the GPU, while the others unpack and answer theirs with half their time to spare.
+    return max(2, min(1 + math.ceil(1.5 * host_s / gpu_s), cores // 2, MOST_INSTANCES))

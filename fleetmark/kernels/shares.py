@@ -8,7 +8,6 @@ from fleetmark.kernels.rows import Json
 from fleetmark.kernels.saved import Kernels
 
 BYTES_A_WEIGHT = {"fp32": 4, "fp16": 2, "int8": 1, "fp8": 1}
-JOINED = 1.25  # an executed batch this much larger than the query's was made by the batcher
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,7 @@ class Times:
 
 def shares_of(point: Json, kernels: Kernels) -> Shares:
     devices = point["gpus"] if kernels.on_gpu else point["replicas"]
-    batch_size = point["batch_size"] or 1
-    executed = point["server"]["executed_batch_size"] or batch_size
+    executed = point["server"]["executed_batch_size"] or point["batch_size"] or 1
     samples_per_s = _ratio(point["samples_per_s"], devices)
     executions_per_s = _ratio(samples_per_s, executed)
     precision = _peak_precision(point, kernels)
@@ -72,8 +70,6 @@ def shares_of(point: Json, kernels: Kernels) -> Shares:
     def bus_share(upload: str, download: str) -> float | None:
         return _largest(_ratio(up, kernels.gb_per_s(upload)), _ratio(down, kernels.gb_per_s(download)))
 
-    # The bare speed is for the query's batch size, and says little once the batcher has joined queries.
-    bare_samples_per_s = point["bare_samples_per_s"] if executed <= JOINED * batch_size else None
     return Shares(
         precision=precision,
         executions_per_s=executions_per_s,
@@ -84,7 +80,7 @@ def shares_of(point: Json, kernels: Kernels) -> Shares:
         bus_gb_per_s=_largest(up, down),
         bus=bus_share(problems.UPLOAD_PINNED, problems.DOWNLOAD_PINNED),
         pageable_bus=bus_share(problems.UPLOAD_PAGEABLE, problems.DOWNLOAD_PAGEABLE),
-        bare=_ratio(point["samples_per_s"], bare_samples_per_s),
+        bare=point["bare_share"],
         utilization=point["server"]["gpu_utilization"],
     )
 

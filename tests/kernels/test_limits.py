@@ -51,7 +51,7 @@ def test_shares_are_those_of_one_gpu(found, measured, matrix, memory, bus):
             "GPU compute",
             "busy 95% of the time. The model ran at 20.0 TFLOP/s, 20% of the FP16 peak of 100.",
         ),
-        (point(server=NO_METRICS, bare_samples_per_s=1100), "GPU compute", "91% of the bare speed"),
+        (point(server=NO_METRICS, bare_share=0.91), "GPU compute", "91% of the bare speed"),
         (point(server=NO_STATISTICS, flops_per_sample=60e9), "GPU compute", "60% of the FP16 peak"),
         (point(server=NO_METRICS), "GPU compute", "at the ceilings it would take 2.00 ms"),
         (point(server={"gpu_utilization": 0.6}), "GPU compute", "the GPU worked for 6.00 ms"),
@@ -76,8 +76,14 @@ def test_shares_are_those_of_one_gpu(found, measured, matrix, memory, bus):
             "took 10.0 ms in Triton, and the GPU worked for 1.00 ms",
         ),
         (point(server=NO_METRICS, **TINY), "server overhead", "at the ceilings"),
-        # The bare speed at batch 1 is no ceiling for queries that the batcher joined.
-        (point(server=IDLE, batch_size=1, bare_samples_per_s=500, **TINY), "server overhead", "busy 10%"),
+        # Together, GPUs reach the bare speed of one while each is nearly idle.
+        (
+            point(
+                server=IDLE, gpus=20, samples_per_s=20_000, bare_samples_per_s=20_000, bare_share=0.05, **TINY
+            ),
+            "server overhead",
+            "5% of the bare speed",
+        ),
         (
             point(verdict="generator_limited", reasons=["A worker was full."]),
             "generator",
