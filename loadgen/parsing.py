@@ -5,10 +5,19 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from loadgen.errors import did_you_mean
+from loadgen.errors import FleetmarkError, did_you_mean
 from loadgen.textfile import parse_number
 
 Parser = Callable[[Any], Any]
+
+
+def checked(name: str, value: Any, parse: Parser) -> Any:
+    """Parse a value that the user gave as `name`, or raise the error that they see. None stays None."""
+    try:
+        return None if value is None else parse(value)
+    except ValueError as error:
+        stop = "" if str(error).endswith((".", "?")) else "."
+        raise FleetmarkError(f"{name} is {value!r}, but {error}{stop}") from None
 
 
 def text(value: Any) -> str:
