@@ -52,11 +52,6 @@ def run_locust(steps: list[Step], folder: Path, processes: int | None = None) ->
     return status
 
 
-def default_processes(on_gpu: bool) -> int:
-    """A GPU can take more than one core can send. The rest of the cores are the embedded server's."""
-    return max(1, min(4, len(os.sched_getaffinity(0)) // 4)) if on_gpu else 1
-
-
 def _run_each(steps: list[Step], folder: Path) -> list[int]:
     """One Locust for each stretch of steps with the same number of workers."""
     stretches = groupby(steps, lambda step: step.options.processes)
@@ -66,11 +61,7 @@ def _run_each(steps: list[Step], folder: Path) -> list[int]:
 def _run_embedded(steps: list[Step], stage: Stage, folder: Path) -> list[int]:
     try:
         with stage.serving() as server:
-            served = []
-            for step in steps:
-                options = stage.aimed_at(server, step.options)
-                processes = options.processes or default_processes("GPU" in server.devices.values())
-                served.append(replace(step, options=replace(options, processes=processes)))
+            served = [replace(step, options=stage.aimed_at(server, step.options)) for step in steps]
             return _run_each(served, folder)
     except FleetmarkError as error:
         if not results.saved_points(folder):

@@ -1,5 +1,6 @@
 """What the embedded server must hold for a step: which models, exported if missing, on which GPUs."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -41,13 +42,19 @@ class Stage:
             renamed(options.latency_ms) if isinstance(options.latency_ms, dict) else options.latency_ms
         )
         url = server.grpc_url if options.protocol == "grpc" else server.http_url
-        options = replace(options, url=[url], metrics_url=[server.metrics_url])
+        processes = options.processes or default_processes("GPU" in server.devices.values())
+        options = replace(options, url=[url], metrics_url=[server.metrics_url], processes=processes)
         options = replace(options, runtime=None, precision=None, latency_ms=latency_ms)
         return (
             replace(options, mix=renamed(options.mix))
             if options.mix
             else replace(options, model=[*self.served.values()])
         )
+
+
+def default_processes(on_gpu: bool) -> int:
+    """A GPU can take more than one core can send. The rest of the cores are the embedded server's."""
+    return max(1, min(4, len(os.sched_getaffinity(0)) // 4)) if on_gpu else 1
 
 
 def plan_stage(options: Options, repo: Path) -> Stage | None:
