@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -12,11 +13,12 @@ from fleetmark.backends.cuda_graphs import GraphRunner
 
 # A GPU under full load slows to its power limit within a fraction of a second, and serving is no shorter.
 SETTLE_S = 0.5
-MEASURE_S = 0.2
+# The largest batch sets the model's share. The sizes between the swept ones only place an executed batch size.
+LARGEST_S, SWEPT_S, BETWEEN_S = 0.7, 0.2, 0.04
 CHECKED_ROWS = 4
 
 
-def bare_samples_per_s(runner: GraphRunner) -> dict[int, float]:
+def bare_samples_per_s(runner: GraphRunner, swept: Iterable[int] = ()) -> dict[int, float]:
     """Replay each graph back to back, with its inputs already on the GPU."""
 
     def time_replays(size: int, count: int) -> float:
@@ -28,12 +30,13 @@ def bare_samples_per_s(runner: GraphRunner) -> dict[int, float]:
         return (time.perf_counter() - started) / count
 
     def replay_s(size: int, for_s: float) -> float:
-        once_s = time_replays(size, 1)
-        # The clock swings about the power limit, so a long batch is timed several times, for up to a second.
-        return time_replays(size, math.ceil(max(for_s, min(10 * once_s, 1)) / once_s))
+        return time_replays(size, math.ceil(for_s / time_replays(size, 1)))
 
+    seconds = dict.fromkeys(swept, SWEPT_S) | {runner.sizes[-1]: LARGEST_S}
     replay_s(runner.sizes[-1], SETTLE_S)
-    speeds = {size: round(size / replay_s(size, MEASURE_S), 1) for size in reversed(runner.sizes)}
+    speeds = {
+        size: round(size / replay_s(size, seconds.get(size, BETWEEN_S)), 1) for size in reversed(runner.sizes)
+    }
     return dict(sorted(speeds.items()))
 
 

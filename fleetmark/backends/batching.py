@@ -1,5 +1,6 @@
 """What all backends share: join Triton's batch of requests, run the model once, split the outputs."""
 
+import gc
 import json
 import os
 from collections.abc import Sequence
@@ -42,6 +43,9 @@ class Backend:
         self.gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
         self.output_names = [output["name"] for output in self.config["output"]]
         self.load(Path(args["model_repository"], args["model_version"]))
+        # A full collection would walk all that the imports made, and stall a batch for as long.
+        gc.collect()
+        gc.freeze()
 
     def execute(self, requests: list[Any]) -> list[Any]:
         try:

@@ -23,6 +23,8 @@ ATTENTION_KERNELS = [
 ]
 # A recommender takes thousands of samples in the time of one, so its smallest sizes need no graphs.
 SMALLEST_SHARE = 1 / 256
+# Less than this crosses the bus sooner than the calls for another stream are made.
+LARGE_OUTPUT_BYTES = 2**20
 
 
 def ladder(max_batch_size: int, exact: Iterable[int] = ()) -> list[int]:
@@ -33,7 +35,7 @@ def ladder(max_batch_size: int, exact: Iterable[int] = ()) -> list[int]:
 
 
 class Slot:
-    """Where one instance's batches pass: pinned memory that it shares, and room on the GPU for its inputs."""
+    """Where one instance's batches pass: pinned memory that it shares, and as much on the GPU."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self.descriptor = os.memfd_create("fleetmark-batch")
@@ -44,7 +46,8 @@ class Slot:
         self.host_inputs = [torch.from_numpy(array) for array in self.batch.inputs]
         self.host_outputs = [torch.from_numpy(array) for array in self.batch.outputs]
         self.device_inputs = [torch.empty_like(tensor, device=device) for tensor in self.host_inputs]
-        self.uploaded, self.done = torch.cuda.Event(), torch.cuda.Event()
+        self.device_outputs = [torch.empty_like(tensor, device=device) for tensor in self.host_outputs]
+        self.uploaded, self.computed, self.done = torch.cuda.Event(), torch.cuda.Event(), torch.cuda.Event()
 
     def close(self) -> None:
         self.done.synchronize()
@@ -60,7 +63,7 @@ class GraphRunner:
         self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self._outputs: dict[int, list[Tensor]] = {}
         self._inputs = [_random(spec, max(sizes), network.device) for spec in network.inputs]
-        self._upload, self._compute = torch.cuda.Stream(), torch.cuda.Stream()
+        self._upload, self._compute, self._download = (torch.cuda.Stream() for _ in range(3))
         # One pool for all graphs. That is safe, because outputs are copied out before the next replay.
         self._pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
@@ -88,7 +91,7 @@ class GraphRunner:
         return slot
 
     def submit(self, slot: Slot, count: int) -> None:
-        """Queue a batch without waiting. Its upload overlaps the batches ahead, and `slot.done` marks its end."""
+        """Queue a batch without waiting. Its copies overlap other batches, and `slot.done` marks its end."""
         size = self.sizes[bisect.bisect_left(self.sizes, count)]
         uploads = [tensor[:count] for tensor in slot.device_inputs]
         torch.cuda.set_stream(self._upload)
@@ -100,9 +103,22 @@ class GraphRunner:
         for tensor, upload in zip(self._inputs, uploads, strict=True):
             tensor[:count].copy_(upload)
         self.graphs[size].replay()
-        for host, tensor in zip(slot.host_outputs, self._outputs[size], strict=True):
-            host[:count].copy_(tensor[:count], non_blocking=True)
-        slot.done.record(self._compute)
+        downloads = [tensor[:count] for tensor in self._outputs[size]]
+        stream = self._compute
+        if sum(tensor.nbytes for tensor in downloads) >= LARGE_OUTPUT_BYTES:
+            # Set aside, so that the next batch may overwrite them while they cross the bus.
+            downloads = [
+                aside[:count].copy_(tensor)
+                for aside, tensor in zip(slot.device_outputs, downloads, strict=True)
+            ]
+            slot.computed.record(stream)
+            stream = self._download
+            torch.cuda.set_stream(stream)
+            slot.computed.wait(stream)
+        for host, tensor in zip(slot.host_outputs, downloads, strict=True):
+            host[:count].copy_(tensor, non_blocking=True)
+        slot.done.record(stream)
+        torch.cuda.set_stream(self._compute)
 
     def _capture(self, size: int) -> None:
         inputs, graph = [tensor[:size] for tensor in self._inputs], torch.cuda.CUDAGraph()

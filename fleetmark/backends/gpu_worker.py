@@ -9,6 +9,7 @@ import argparse
 import fcntl
 import gc
 import json
+import math
 import os
 import selectors
 import signal
@@ -20,6 +21,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from exporters import torch_format
@@ -117,7 +119,9 @@ def main() -> None:
             fcntl.flock(lock, fcntl.LOCK_SH)
             runner = prepare(args.version_dir, args.max_batch_size, "cuda")
             fcntl.flock(lock, fcntl.LOCK_EX)
-            speeds = bare_samples_per_s(runner)
+            speeds = bare_samples_per_s(
+                runner, read_description(args.version_dir.parent).get("batch_sizes", [])
+            )
             fcntl.flock(lock, fcntl.LOCK_UN)
         listener = listen(args.folder)
     except Exception as error:
@@ -130,7 +134,9 @@ def main() -> None:
     # A full collection over torch's objects would stall every batch for a tenth of a second.
     gc.collect()
     gc.freeze()
-    print(json.dumps({"bare_samples_per_s": speeds}), file=report, flush=True)
+    specs = (*runner.network.inputs, *runner.network.outputs)
+    sample_bytes = sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in specs)
+    print(json.dumps({"bare_samples_per_s": speeds, "sample_bytes": sample_bytes}), file=report, flush=True)
     serve(runner, listener)
 
 

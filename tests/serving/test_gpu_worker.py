@@ -9,7 +9,7 @@ import torch
 
 from exporters import torch_format
 from exporters.export import export_model
-from fleetmark.backends import bare, fusion, gpu_worker
+from fleetmark.backends import bare, cuda_graphs, fusion, gpu_worker
 from fleetmark.backends.cuda_graphs import GraphRunner, ladder
 from fleetmark.backends.gpu_channel import GpuClient
 from fleetmark.embedded.gpu_workers import instances_for
@@ -45,7 +45,12 @@ def test_the_ladder_holds_the_swept_sizes_and_the_largest():
     assert ladder(65536)[0] == 256
 
 
-def test_instances_that_share_a_worker_each_get_their_own_outputs_at_any_batch_size(exported, tmp_path):
+def test_instances_that_share_a_worker_each_get_their_own_outputs_at_any_batch_size(
+    exported, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(
+        cuda_graphs, "LARGE_OUTPUT_BYTES", 6 * 4000
+    )  # so that the batch of 7 has large outputs
     connect = serving(gpu_worker.prepare(exported["resnet50"], 8, "cpu"), tmp_path)
     plain = torch_format.load(exported["resnet50"], "cpu")
 
@@ -100,6 +105,14 @@ def test_the_bare_speed_is_the_batch_size_over_the_time_of_a_replay(exported, mo
     assert bare.bare_samples_per_s(runner) == {1: 50, 4: 80}
 
 
-def test_only_fast_models_get_many_instances_and_only_where_there_are_cores():
-    resnet, bert = {"1": 3300, "128": 33000}, {"1": 800, "64": 2000}
-    assert [instances_for(resnet, 16), instances_for(resnet, 2), instances_for(bert, 16)] == [8, 2, 2]
+@pytest.mark.parametrize(
+    ("speeds", "sample_bytes", "cores", "instances"),
+    [
+        ({"1": 3300, "128": 33000}, 154_528, 16, 8),  # the host takes 26 ms for a batch, the GPU 3.9
+        ({"1": 3300, "128": 33000}, 154_528, 2, 2),
+        ({"1": 1500, "64": 6800}, 275_000, 16, 4),  # 18 ms against 9.4
+        ({"1": 800, "64": 2000}, 7_680, 16, 2),  # 6.7 ms against 32
+    ],
+)
+def test_a_model_gets_the_instances_that_hide_its_host_time(speeds, sample_bytes, cores, instances):
+    assert instances_for(speeds, sample_bytes, cores) == instances
