@@ -28,7 +28,7 @@ class NCF(Recommender):
             TensorSpec("user", "int32", (1,), low=0, high=config.users - 1),
             TensorSpec("item", "int32", (1,), low=0, high=config.items - 1),
         )
-        self.workload = Workload("pairs", 1, (1024, 4096, 16384, 65536), latency_ms=10)
+        self.workload = Workload("pairs", 1, (1024, 16384, 65536, 1048576), latency_ms=10)
         self.user_factors = nn.Embedding(config.users, config.factors)
         self.item_factors = nn.Embedding(config.items, config.factors)
         self.user_features = nn.Embedding(config.users, config.layers[0] // 2)
