@@ -17,7 +17,9 @@ from loadgen.verdict import GENERATOR_LIMITED, INVALID, VALID, failures, growing
 MISSES_TO_ALLOW = 5
 BOUNDS_A_RUN = 20  # a queue that grows slowly needs this many times the bound to show
 MIN_PROBE_S = 2.0
-START_SHARE = 0.8  # of the saturated rate, which no Poisson load can keep
+# Where a search starts, as a share of the saturated rate, which no Poisson load can keep, and its first stride.
+# An Offline point gives that rate more exactly than a quick closed loop does.
+ROUGH_START, EXACT_START = (0.8, 1.25), (0.9, 1.1)
 MAX_CONNECTIONS_AHEAD = 512
 NOT_IN_PROBES = ("gpus", "replicas", "device", "notes")
 
@@ -28,11 +30,9 @@ class _SearchEnded(Exception):
 
 def measure_server(bench: Bench, offline_samples_per_s: float | None) -> Json:
     options, replay = bench.options, bench.subject.arrivals
-    qps = options.qps
+    qps, offline_qps = options.qps, (offline_samples_per_s or 0) / bench.batch_size
     if options.offline_share:
-        offline_qps = (
-            offline_samples_per_s / bench.batch_size if offline_samples_per_s else saturate(bench)[0].qps
-        )
+        offline_qps = offline_qps or saturate(bench)[0].qps
         qps = float(f"{options.offline_share * (offline_qps or 1 / bench.idle_s):.3g}")
         qps = min(qps, options.max_qps)
     if replay is not None:
@@ -43,7 +43,7 @@ def measure_server(bench: Bench, offline_samples_per_s: float | None) -> Json:
     elif qps:
         load = _planned(bench, qps, DEFAULT_DURATION_S)
     else:
-        return _search(bench)
+        return _search(bench, offline_qps)
     _warm_up(bench, load)
     progress(f"  offering {load.qps:,.4g} queries/s for about {_length_s(load):,.0f} s")
     outcome, figures = bench.recorded(load)
@@ -107,7 +107,7 @@ def _warm_up(bench: Bench, load: Load) -> None:
         bench.unrecorded(replace(warm_up, give_up=[[b.latency_ns, 16] for b in bench.subject.bounds]))
 
 
-def _search(bench: Bench) -> Json:
+def _search(bench: Bench, offline_qps: float) -> Json:
     options, bounds = bench.options, bench.subject.bounds
     alone = bench.closed_loop(1, options.warmup, len(bounds))
     if _too_slow_alone(bench, bench.unrecorded(alone)):
@@ -121,8 +121,11 @@ def _search(bench: Bench) -> Json:
     # --max-qps may protect a live server, so under it the search does not saturate the server to find a start.
     limited = options.max_qps != type(options).max_qps
     saturated_qps = (
-        0 if limited else saturate(bench, _longest_bound_s(bench) * 1e3)[0].qps
-    ) or 1 / bench.idle_s
+        offline_qps
+        or (0 if limited else saturate(bench, _longest_bound_s(bench) * 1e3)[0].qps)
+        or 1 / bench.idle_s
+    )
+    start_share, stride = EXACT_START if offline_qps else ROUGH_START
     # Below a tenth of what one query at a time achieves, a lower rate no longer shortens any queue.
     least_qps = min(float(f"{min(saturated_qps / 16, 0.1 / bench.idle_s):.3g}"), options.max_qps)
     if options.duration:
@@ -151,7 +154,7 @@ def _search(bench: Bench) -> Json:
         return verdict == VALID
 
     try:
-        capacity = find_capacity(passes, START_SHARE * saturated_qps, least_qps, options.max_qps)
+        capacity = find_capacity(passes, start_share * saturated_qps, least_qps, options.max_qps, stride)
     except _SearchEnded:
         return _searched_point(
             bench, probes, Capacity(None, None), "The search stopped, with no capacity found."

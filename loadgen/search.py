@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 PLATEAU_GAIN = 1.03
 RESOLUTION = 1.05
-FIRST_STRIDE, LONGEST_STRIDE = 1.25, 2.0
+LONGEST_STRIDE = 2.0
 RETESTS = 2
 CONFIRM_DROP, CONFIRM_DROPS = 0.95, 3
 
@@ -52,13 +52,17 @@ class Capacity:
 
 
 def find_capacity(
-    passes: Callable[[float, bool], bool], start_qps: float, least_qps: float, most_qps: float
+    passes: Callable[[float, bool], bool],
+    start_qps: float,
+    least_qps: float,
+    most_qps: float,
+    stride: float = 1.25,
 ) -> Capacity:
     """Bracket the highest passing rate, bisect to 5%, and confirm. `passes` gets a rate and whether it confirms."""
     low: float | None = None
     failed: list[float] = []  # in falling order
     passes_in_a_row, retests = 0, 0
-    qps, stride = min(max(_tidy(start_qps), least_qps), most_qps), FIRST_STRIDE
+    qps = min(max(_tidy(start_qps), least_qps), most_qps)
     while True:
         if passes(qps, False):
             low, passes_in_a_row = qps, passes_in_a_row + 1

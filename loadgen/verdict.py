@@ -13,7 +13,8 @@ VALID = "valid"
 INVALID = "invalid"
 GENERATOR_LIMITED = "generator_limited"
 SATURATED_CPU = 0.9
-QUEUE_GROWTH = 0.2  # of the bound, from the first quarter of a run to the last
+# From the first quarter of a run to the last. A load 1.3% above capacity adds a hundredth of the run's length.
+GROWTH_OF_BOUND, GROWTH_OF_RUN = 0.2, 0.01
 REMEDY = "Add workers with --processes N, or run them on other machines, away from the server's cores."
 Verdict = tuple[str, list[str]]
 
@@ -88,7 +89,8 @@ def growing_queue(records: Records, bounds: list[Bound]) -> str | None:
         latencies = records.latencies_ns(model)
         if len(latencies) >= 4:
             medians = [np.median(quarter, overwrite_input=True) for quarter in np.array_split(latencies, 4)]
-            if medians == sorted(medians) and medians[-1] - medians[0] > QUEUE_GROWTH * bound.latency_ns:
+            growth_ns = min(GROWTH_OF_BOUND * bound.latency_ns, GROWTH_OF_RUN * records.duration_s * 1e9)
+            if medians == sorted(medians) and medians[-1] - medians[0] > growth_ns:
                 return (
                     f"The queue kept growing: the median latency rose from {medians[0] / 1e6:,.1f} to "
                     f"{medians[-1] / 1e6:,.1f} ms, so a longer run at this rate is likely to fail."

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from fleetmark.measure import default_processes
+from fleetmark.stage import default_processes
 from loadgen.results import read_summary
 from tests.loadgen.support import fleetmark, free_port, is_alive, read_until, wait_until
 

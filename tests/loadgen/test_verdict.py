@@ -83,6 +83,12 @@ def test_a_queue_that_grows_is_noticed_before_it_breaks_the_bound():
     assert growing_queue(burst.records, [BOUND]) is None
 
 
+def test_a_run_that_is_short_for_its_bound_notices_a_small_overload_too():
+    rising = outcome(np.linspace(20, 60, 1000))
+    assert rising.records.duration_s < 3
+    assert "kept growing" in growing_queue(rising.records, [Bound(1000, 99)])
+
+
 def test_a_lost_worker_makes_good_latencies_invalid():
     verdict, (reason,) = judged(outcome([1] * 1000, stopped=job.WORKER_LOST, stop_detail="w2"))
     assert verdict == "invalid"
