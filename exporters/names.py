@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from difflib import get_close_matches
+from pathlib import Path
 
 from exporters.errors import ExportError
 
@@ -23,6 +24,7 @@ FAMILY_OF = {
 }
 SUITE = tuple(FAMILY_OF)
 DEFAULT_MODELS = ("resnet50", "bert_base")
+DEFAULT_REPO = Path("model_repo")
 
 PRECISIONS_OF = {
     "onnx": ("fp32", "fp16", "int8"),

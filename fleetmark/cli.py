@@ -5,11 +5,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 
 from exporters.errors import ExportError
-from fleetmark import __version__
 from fleetmark.extras import import_hint
+from loadgen import __version__, parsing
 from loadgen.errors import EXIT_INTERRUPTED, EXIT_NOTHING_DONE, FleetmarkError, did_you_mean
 
 # Only the chosen command's module is imported, so --help stays quick and needs no extra.
@@ -33,11 +34,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (FleetmarkError, ExportError) as error:
         message = str(error)
-    except ImportError as error:
-        hint = import_hint(error)
-        if hint is None:
-            raise
-        message = hint
     except KeyboardInterrupt:
         print("\nfleetmark: interrupted", file=sys.stderr)
         return EXIT_INTERRUPTED
@@ -45,6 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader (`| head`) has gone. Keep the exit from flushing into the closed pipe again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except Exception as error:
+        if (hint := import_hint(error)) is None:
+            raise
+        message = hint
     print(f"fleetmark: {message}", file=sys.stderr)
     return EXIT_NOTHING_DONE
 
@@ -62,18 +62,26 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         raise FleetmarkError(
             f"there is no command {name!r}. The commands are {', '.join(COMMANDS)}."
-            + did_you_mean(name, COMMANDS)
+            + did_you_mean(name, [*COMMANDS, "--help", "--version"])
         )
     command = import_module(f"fleetmark.commands.{name}")
     parser = argparse.ArgumentParser(f"fleetmark {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
-    args, unknown = parser.parse_known_intermixed_args(argv[1:])
+    return command.main(_parse(name, parser, argv[1:]))
+
+
+def _parse(name: str, parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """argparse alone would not suggest the nearest flag or choice."""
+    flags = parser._option_string_actions
+    for flag, action in flags.items():
+        if action.choices:
+            action.type = partial(parsing.checked, flag, parse=parsing.choice(*action.choices))
+    args, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
         word = unknown[0].partition("=")[0]
         if getattr(args, "header", None) and not word.startswith("-"):  # it may be the secret
             raise FleetmarkError("--header takes one word. Put it in quotes: --header 'Name: value'.")
         raise FleetmarkError(
-            f"{name} does not take {word}.{did_you_mean(word, parser._option_string_actions)}"
-            f" See `fleetmark {name} --help`."
+            f"{name} does not take {word}.{did_you_mean(word, flags)} See `fleetmark {name} --help`."
         )
-    return command.main(args)
+    return args

@@ -17,7 +17,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from exporters.agreement import Arrays
 from exporters.config import read_config, read_description
 from exporters.errors import ExportError
-from exporters.names import parse_variant
+from exporters.names import DEFAULT_REPO, parse_variant
 from exporters.reference import REFERENCE_FILE, check_reference
 from exporters.repository import VERSION
 from exporters.tensorrt.engine import RECORD_FILE
@@ -36,7 +36,7 @@ def main(argv: list[str] | None = None) -> int:
         "--model", default=DEFAULT_MODEL, help=f"a TensorRT variant (default: {DEFAULT_MODEL})"
     )
     parser.add_argument(
-        "--repo", type=Path, default=Path("model_repo"), metavar="DIR", help="default: model_repo"
+        "--repo", type=Path, default=DEFAULT_REPO, metavar="DIR", help=f"default: {DEFAULT_REPO}"
     )
     parser.add_argument("--url", help="of a server's HTTP port (default: start the embedded server)")
     args = parser.parse_args(argv)

@@ -15,5 +15,6 @@ class FleetmarkError(Exception):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return " Did you mean X?" for the nearest choice, or "" when none is near."""
-    nearest = get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    spelled = {choice.casefold(): choice for choice in choices}
+    nearest = get_close_matches(word.casefold(), spelled, n=1)
+    return f" Did you mean {spelled[nearest[0]]}?" if nearest else ""

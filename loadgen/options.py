@@ -15,6 +15,7 @@ SCENARIOS = OFFLINE, SERVER, SINGLE_STREAM, MULTI_STREAM = (
     "single-stream",
     "multi-stream",
 )
+MAX_BATCH_SIZE = 2**24
 MAX_QPS = 10_000_000
 MAX_QUERIES = 500_000_000
 WEEK_S = 7 * 24 * 3600
@@ -37,7 +38,7 @@ class Options:
     model: list[str] | None = _option(several(text, ","), "NAME[,NAME...]", "default: the only ready model")
     scenario: str | None = _option(choice(*SCENARIOS), "NAME", ", ".join(SCENARIOS), form=False)
     batch_sizes: list[int] | None = _option(
-        several(whole(1, 2**24)), "1,8,32", "samples in a query (default: the model's own)"
+        several(whole(1, MAX_BATCH_SIZE)), "1,8,32", "samples in a query (default: the model's own)"
     )
     qps: float | None = _option(
         positive(MAX_QPS), "RATE", "Server: offer this many queries/s (default: search)", only=SERVER
@@ -155,28 +156,30 @@ def parse_values(raw: Json, source: str | None = None) -> Json:
         where = f"{source}: {key}" if source else flag(name)
         if name not in TRAITS:
             raise FleetmarkError(f"{where} is not an option.{did_you_mean(name, TRAITS)}")
-        try:
-            values[name] = TRAITS[name]["parse"](value)
-        except ValueError as error:
-            # A URL may hold a password, which its own parser refuses without repeating it.
-            shown = "" if TRAITS[name].get("secret") or name.endswith("url") else f" is {value!r}, but"
-            raise FleetmarkError(
-                f"{where}{shown} {error}" + ("" if str(error)[-1] in ".?" else ".")
-            ) from None
+        if name in values:
+            raise FleetmarkError(f"{where} is given twice, in different spellings. Keep one.")
+        # A URL may hold a password, which its own parser refuses without repeating it.
+        secret = TRAITS[name].get("secret") or name.endswith("url")
+        values[name] = parsing.checked(where, value, TRAITS[name]["parse"], secret=secret)
     return values
 
 
 def flag_values(args: argparse.Namespace, *, locust: bool) -> Json:
-    """The options that were given, parsed. The web form sends an empty text for those left alone."""
+    """The options that were given, parsed.
+
+    Locust's form sends an empty text for those left alone. Elsewhere that is a mistake, such as --url "$UNSET".
+    """
+    left_alone = ("" if locust else None, False)
     given = {name: getattr(args, name) for name, t in TRAITS.items() if not (locust and t.get("command"))}
-    return parse_values({name: value for name, value in given.items() if value not in ("", False)})
+    return parse_values({name: value for name, value in given.items() if value not in left_alone})
 
 
 def add_flags(parser: Any, *, locust: bool, scenario: str | None = None) -> None:
     """Values stay text until `flag_values`, because Locust's form skips a parser's own checks."""
 
     def add(name: str, summary: str, metavar: str, in_form: bool, joiner: str | None = None) -> None:
-        settings: Json = {"metavar": metavar, "default": ""} if metavar else {"action": "store_true"}
+        default = "" if locust else None
+        settings: Json = {"metavar": metavar, "default": default} if metavar else {"action": "store_true"}
         if joiner:
             settings["action"] = _joining(joiner)
         if locust:

@@ -11,18 +11,21 @@ from loadgen.textfile import parse_number
 Parser = Callable[[Any], Any]
 
 
-def checked(name: str, value: Any, parse: Parser) -> Any:
+def checked(name: str, value: Any, parse: Parser, *, secret: bool = False) -> Any:
     """Parse a value that the user gave as `name`, or raise the error that they see. None stays None."""
     try:
         return None if value is None else parse(value)
     except ValueError as error:
         stop = "" if str(error).endswith((".", "?")) else "."
-        raise FleetmarkError(f"{name} is {value!r}, but {error}{stop}") from None
+        shown = "" if secret else f" is {value!r:.200}, but"
+        raise FleetmarkError(f"{name}{shown} {error}{stop}") from None
 
 
 def text(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int) or "\0" in str(value):
         raise ValueError("must be text")
+    if not str(value).strip():
+        raise ValueError("must not be empty")
     return str(value).strip()
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from fleetmark.analysis import mlperf_log, perf_analyzer
 from loadgen import parsing
 from loadgen.errors import FleetmarkError, did_you_mean
+from loadgen.options import MAX_BATCH_SIZE
 from loadgen.results import FORMAT_VERSION, Json
 from loadgen.textfile import read_text
 
@@ -15,7 +16,7 @@ LABELS = {
     "model": parsing.text,
     "gpu": parsing.text,
     "gpus": parsing.whole(1, 100_000),
-    "batch": parsing.whole(1, 2**24),
+    "batch": parsing.whole(1, MAX_BATCH_SIZE),
     "precision": lambda value: parsing.text(value).lower(),
 }
 
@@ -26,14 +27,12 @@ def split_labels(source: str) -> tuple[Path, Json]:
         return Path(source), {}
     labels = {}
     for key, _, value in (pair.partition("=") for pair in pairs):
+        key = key.lower()
         if key not in LABELS:
             raise FleetmarkError(
                 f"{source}: {key} is not one of {', '.join(LABELS)}.{did_you_mean(key, LABELS)}"
             )
-        try:
-            labels[key] = LABELS[key](value)
-        except ValueError as error:
-            raise FleetmarkError(f"{source}: {key} is {value!r}, but {error}.") from None
+        labels[key] = parsing.checked(f"{source}: {key}", value, LABELS[key])
     return Path(name), labels
 
 

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from exporters.errors import ExportError
-from exporters.names import DEFAULT_MODELS, PRECISIONS, RUNTIMES, SUITE, WEIGHTS, check_choice
+from exporters.names import DEFAULT_MODELS, DEFAULT_REPO, PRECISIONS, RUNTIMES, SUITE, WEIGHTS, check_choice
 from exporters.own import flags as own_flags
 from exporters.own import is_own_model
 
 if TYPE_CHECKING:
     from exporters.variant import Variant
 
-DEFAULT_REPO = Path("model_repo")
 # Each flag sets the field of that name in the networks that have it as an option: its meaning and its limit.
 SETTINGS = {
     "sequence_length": ("length of one input sample, in tokens or mel frames", 2**17),
@@ -83,11 +82,22 @@ def main(args: argparse.Namespace) -> int:
         print(json.dumps(names))
         return 0
     print("\n".join(names))
-    repo = "" if args.repo == DEFAULT_REPO else f" --repo {shlex.quote(str(args.repo))}"
-    print(f"Next: fleetmark run{repo} --model {names[0]}", file=sys.stderr)
-    if not repo and runtimes != ["torch"]:
+    print(f"Next: {_run_command(args.repo, names[0])}", file=sys.stderr)
+    # Only a checkout has the container, which mounts the default repository.
+    if args.repo == DEFAULT_REPO and runtimes != ["torch"] and Path("docker/triton.Dockerfile").exists():
         print("Or, in NVIDIA's container: docker compose up", file=sys.stderr)
     return 0
+
+
+def _run_command(repo: Path, name: str) -> str:
+    """The command that measures a model. Only the user knows the sizes of its free dimensions."""
+    from exporters.config import read_config
+
+    words = ["fleetmark", "run", *([] if repo == DEFAULT_REPO else ["--repo", str(repo)]), "--model", name]
+    free = [tensor for tensor in read_config(repo / name).input if -1 in tensor.dims]
+    for tensor in free:
+        words += ["--shape", f"{tensor.name}:{','.join('N' if n < 0 else str(n) for n in tensor.dims)}"]
+    return shlex.join(words) + ("  # with a size for each N" if free else "")
 
 
 def _list(args: argparse.Namespace) -> int:

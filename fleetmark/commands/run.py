@@ -4,9 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from exporters.names import DEFAULT_REPO
 from loadgen.options import add_flags, flag_values
-
-DEFAULT_REPO = Path("model_repo")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

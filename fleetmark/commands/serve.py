@@ -5,32 +5,22 @@ import sys
 import time
 from pathlib import Path
 
+from exporters.names import DEFAULT_REPO
 from loadgen import parsing
 from loadgen.errors import FleetmarkError
 
 
-def gpu_numbers(text: str) -> list[int]:
-    """Parse --gpus: numbers such as 0,2, or `none` for the CPU."""
-    try:
-        return parsing.gpu_numbers(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"expected GPU numbers such as 0,1, or none, not {text!r}") from None
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--repo", type=Path, default=Path("model_repo"), metavar="DIR", help="default: model_repo"
+        "--repo", type=Path, default=DEFAULT_REPO, metavar="DIR", help=f"default: {DEFAULT_REPO}"
     )
     parser.add_argument(
         "--model",
-        action="extend",
-        type=lambda text: text.split(","),
+        action="append",
         metavar="NAME[,NAME...]",
         help="models to load (default: all that can run here)",
     )
-    parser.add_argument(
-        "--gpus", type=gpu_numbers, metavar="0,1", help="GPUs to use, or none (default: all visible)"
-    )
+    parser.add_argument("--gpus", metavar="0,1", help="GPUs to use, or none (default: all visible)")
     for service, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
         parser.add_argument(
             f"--{service}-port",
@@ -47,11 +37,11 @@ def main(args: argparse.Namespace) -> int:
 
     with embedded_triton(
         args.repo,
-        args.model,
+        parsing.checked("--model", args.model and ",".join(args.model), parsing.several(parsing.text, ",")),
         http_port=args.http_port,
         grpc_port=args.grpc_port,
         metrics_port=args.metrics_port,
-        gpus=args.gpus,
+        gpus=parsing.checked("--gpus", args.gpus, parsing.gpu_numbers),
         log_path=args.log,
     ) as server:
         models = ", ".join(f"{name} ({device})" for name, device in server.devices.items())

@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
+from exporters.names import DEFAULT_REPO
 from loadgen import parsing
 from loadgen.errors import FleetmarkError
-from loadgen.options import SERVER, TRAITS, WEEK_S, flag, parse_values
+from loadgen.options import MAX_BATCH_SIZE, SERVER, TRAITS, WEEK_S, flag, parse_values
 
 # The options of `fleetmark run` that say what to measure and how to reach it.
 MEASURING = (
@@ -24,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--repo",
         type=Path,
-        default=Path("model_repo"),
+        default=DEFAULT_REPO,
         metavar="DIR",
-        help="without --url (default: model_repo)",
+        help=f"without --url (default: {DEFAULT_REPO})",
     )
     parser.add_argument("--out", metavar="DIR", help="for the trials (default: a new folder under results/)")
     for name in MEASURING:
@@ -40,19 +41,17 @@ def main(args: argparse.Namespace) -> int:
     from loadgen import results
     from loadgen.plan import make_steps
 
-    try:
-        budget_s = parsing.positive(WEEK_S)(args.budget)
-    except ValueError as error:
-        raise FleetmarkError(f"--budget is {args.budget!r}, but {error}.") from None
+    budget_s = parsing.checked("--budget", args.budget, parsing.positive(WEEK_S))
     given = {
         name: TRAITS[name]["repeats"].join(values) if "repeats" in TRAITS[name] else values[-1]
         for name in MEASURING
         if (values := getattr(args, name))
     }
-    given |= {"batch_sizes": args.batch_size} if args.batch_size else {}
+    if batch_size := parsing.checked("--batch-size", args.batch_size, parsing.whole(1, MAX_BATCH_SIZE)):
+        given["batch_sizes"] = batch_size
     step, *others = make_steps(None, parse_values(given | {"model": args.model, "scenario": SERVER}))
-    if others or len(step.options.url or ()) > 1 or len(step.options.batch_sizes or ()) > 1:
-        raise FleetmarkError("tune takes one model, one variant, one batch size and one --url at a time.")
+    if others or len(step.options.url or ()) > 1:
+        raise FleetmarkError("tune takes one model, one variant and one --url at a time.")
     if args.out and any(Path(args.out).glob("trial-*")):
         raise FleetmarkError(
             f"{args.out} already holds a tuning, which is never overwritten. Choose another --out."

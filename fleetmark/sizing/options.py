@@ -6,7 +6,7 @@ from typing import Any
 
 from loadgen import parsing
 from loadgen.errors import FleetmarkError, did_you_mean
-from loadgen.options import flag
+from loadgen.options import MAX_BATCH_SIZE, flag
 from loadgen.parsing import positive, text, whole
 
 
@@ -24,6 +24,10 @@ def _growth(value: Any) -> float:
     if str(value).strip().endswith("%"):
         raise ValueError("must be a factor: 1.3 is 30% more")
     return positive(1000)(value)
+
+
+def _path(value: Any) -> str:
+    return text(str(value))
 
 
 def _prices(value: Any) -> list[str]:
@@ -52,7 +56,7 @@ class Options:
     zones: int = _option(whole(1, 1000), "N", "spread over N zones, of which one may be lost (default: 1)", 1)
     gpus_per_node: int = _option(whole(1, 1024), "N", "buy whole nodes of this many (default: 1)", 1)
     model: str | None = _option(text, "NAME", "only this model (default: all)")
-    batch_size: int = _option(whole(1, 2**24), "N", "samples in a query (default: 1)", 1)
+    batch_size: int = _option(whole(1, MAX_BATCH_SIZE), "N", "samples in a query (default: 1)", 1)
     latency_ms: float | None = _option(
         positive(3_600_000), "MS", "judge the saved probes by this bound instead"
     )
@@ -60,13 +64,13 @@ class Options:
     measured_gpus: int | None = _option(
         whole(1, 100_000), "N", "how many GPUs served, where results do not say"
     )
-    traffic: str | None = _option(str, "FILE", "a CSV of time and queries/s")
+    traffic: str | None = _option(_path, "FILE", "a CSV of time and queries/s")
     average_qps: float | None = _option(
         positive(1e12), "RATE", "for the cost a sample (default: --traffic's, else the peak)"
     )
     price: list[str] | None = _option(_prices, "GPU=PRICE", "of one GPU for an hour; repeat it for each kind")
     price_date: str | None = _option(str, "YYYY-MM-DD", "of the prices that have no date of their own")
-    prices: str | None = _option(str, "FILE", "a CSV of gpu, price an hour and date")
+    prices: str | None = _option(_path, "FILE", "a CSV of gpu, price an hour and date")
     network_gbps: float = _option(positive(1e6), "25", "a node's network link in Gbit/s (default: 25)", 25.0)
 
 
@@ -88,13 +92,8 @@ def parse_options(given: dict[str, Any]) -> Options:
     for name, value in given.items():
         if name not in TRAITS:
             raise FleetmarkError(f"{name} is not an option of sizing.{did_you_mean(name, TRAITS)}")
-        try:
-            if value is not None:
-                values[name] = TRAITS[name]["parse"](value)
-        except ValueError as error:
-            raise FleetmarkError(
-                f"{flag(name)} is {value!r}, but {error}{'' if '?' in str(error) else '.'}"
-            ) from None
+        if value is not None:
+            values[name] = parsing.checked(flag(name), value, TRAITS[name]["parse"])
     if not values.keys() & {"peak_qps", "traffic"}:
         raise FleetmarkError(
             "sizing needs the traffic: give --peak-qps RATE, or a curve with --traffic FILE."
