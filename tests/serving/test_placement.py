@@ -4,7 +4,6 @@ import pytest
 
 from fleetmark.embedded import Gpu, default_runtime, detect_gpus, host, placement
 from fleetmark.embedded.gpu_workers import GpuWorkers
-from fleetmark.embedded.repository import get_parameter
 from loadgen.errors import FleetmarkError
 
 
@@ -79,6 +78,6 @@ def test_a_gpu_that_torch_cannot_use_is_an_error(tmp_path):
 def test_the_bare_speed_is_that_of_one_gpu(monkeypatch):
     workers = GpuWorkers.__new__(GpuWorkers)
     workers._processes = [{"1": 100, "8": 400}, {"1": 120}]
-    monkeypatch.setattr(workers, "_report", lambda speeds: speeds)
+    monkeypatch.setattr(workers, "_report", lambda speeds: {"bare_samples_per_s": speeds})
     workers.complete(config := {"instance_group": []})
-    assert get_parameter(config, "fleetmark.bare_samples_per_s") == {"1": 110}
+    assert placement.get_parameter(config, "fleetmark.bare_samples_per_s") == {"1": 110}
