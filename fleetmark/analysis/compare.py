@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from fleetmark.analysis import efficiency
 from fleetmark.analysis.runs import Run
 from fleetmark.analysis.scores import FASTER, MISSING, NEW, NOISE, SLOWER, Score, is_noise, scores, speedup
-from fleetmark.analysis.series import grouped, measurements
+from fleetmark.analysis.series import Setup, grouped, measurements
 from fleetmark.analysis.sheet import words
 from fleetmark.kernels import comparison as kernels
 from fleetmark.kernels.saved import kernels_in
@@ -26,11 +26,14 @@ WORKLOAD = {
 }
 # These make a poor comparison of hardware, but they are what a CI job changes, so the gate still looks.
 SOFTWARE = {"runtime": "runtime", "transport": "transport", "server": "server", "server_version": "version"}
+# What may tell two points of one model, scenario and batch size apart.
+TELLING = ("transport", "bound", "offered", "served_by", "shapes", "settings", "hardware", "server_version")
 COLUMNS: dict[str, Json] = {
     "speedups": {
         **dict.fromkeys(("run", "hardware", "model", "scenario"), str),
         "batch_size": int,
         "transport": str,
+        "setup": [str],
         "metric": str,
         **dict.fromkeys(("baseline", "value", "speedup"), float),
         "change": str,
@@ -117,7 +120,16 @@ def _speedups(side: Side, before: list[Score]) -> list[Json]:
         pairs = [(old, new) for old, new in pairs if old not in unbatched or new in best]
     if not any(run.imported for run in side.runs):  # an imported file was never meant to cover the baseline
         pairs += [(old, None) for old in before if not any(old is used for used, _ in pairs)]
-    return [{"run": side.name} | _row(old, new) for old, new in pairs]
+    setups = [score.setup for old, new in pairs if (score := new or old)]
+    alike = grouped(setups, _headline)
+    return [
+        {"run": side.name, "setup": setup.set_apart(alike[_headline(setup)], *TELLING)} | _row(*pair)
+        for setup, pair in zip(setups, pairs, strict=True)
+    ]
+
+
+def _headline(setup: Setup) -> tuple[str, str, int | None]:
+    return setup.model, setup.scenario, setup.batch_size
 
 
 def _partner(score: Score, choices: list[Score]) -> Score | None:
@@ -193,7 +205,7 @@ def _unequal_shares(old: Score, new: Score) -> list[str]:
     uneven = old.setup.scenario == SERVER and not new.is_rate and old.setup.count != new.setup.count
     if unknown[0] != unknown[1] or uneven:
         counts = [
-            "unknown" if lacking else f"{s.setup.count} x {s.setup.unit}"
+            "unknown" if lacking else s.setup.served_by
             for s, lacking in zip((old, new), unknown, strict=True)
         ]
         found.append(f"served by: {counts[1]} against {counts[0]}")

@@ -2,13 +2,13 @@
 
 from fleetmark.analysis.compare import Comparison, Side
 from fleetmark.analysis.imported import CAVEATS
-from fleetmark.analysis.output import Table
+from fleetmark.analysis.output import Table, times
 from fleetmark.analysis.scores import MISSING, NEW, NOISE
 from fleetmark.analysis.series import grouped
 from loadgen.results import Json
 from loadgen.table import number
 
-WORDS = ("hardware", "model", "scenario", "transport", "metric", "change", "precision", "over", "remark")
+WORDS = ("hardware", "model", "scenario", "setup", "metric", "change", "precision", "over", "remark")
 
 
 def comparison_tables(comparison: Comparison) -> list[Table]:
@@ -27,8 +27,9 @@ def comparison_tables(comparison: Comparison) -> list[Table]:
 def label(row: Json) -> str:
     if "kind" in row:
         return " ".join(filter(None, (row["kind"], row["name"], row["precision"])))
-    batch = f", batch {row['batch_size']}" if row["batch_size"] else ""
-    return f"{row['model']}, {row['scenario']}{batch}"
+    batch = row["batch_size"] and f"batch {row['batch_size']}"
+    setup = dict.fromkeys([row["transport"], *row["setup"]])
+    return ", ".join(filter(None, [row["model"], row["scenario"], batch, *setup]))
 
 
 def _side_tables(comparison: Comparison, side: Side) -> list[Table]:
@@ -42,6 +43,8 @@ def _side_tables(comparison: Comparison, side: Side) -> list[Table]:
         (row for row in points if row["differences"]), lambda row: "; ".join(row["differences"])
     )
     notes = [f"Not comparable ({why}): {'; '.join(map(label, rows))}." for why, rows in flagged.items()]
+    if any(row["speedup"] for row in points) and not means:
+        notes.append("There is no geometric mean, because it takes only comparable pairs.")
     if paired := [row for row in points if row["change"] not in (MISSING, NEW)]:
         for each, change in ((base, MISSING), (side, NEW)):
             alone = grouped((row for row in points if row["change"] == change), lambda row: row["model"])
@@ -58,7 +61,7 @@ def _side_tables(comparison: Comparison, side: Side) -> list[Table]:
         Table(f"Speed-up of {_named(side)} over {_named(base)}", means, WORDS),
         Table(
             "Point by point" if means else f"{_named(side)} against {_named(base)}",
-            _point_rows(paired or points),
+            [_point_row(row) for row in paired or points],
             WORDS,
             notes,
         ),
@@ -69,31 +72,21 @@ def _named(side: Side) -> str:
     return f"{side.name} [{side.hardware}]" if side.hardware else side.name
 
 
-def _times(ratio: float | None) -> str:
-    return "-" if ratio is None else f"{ratio:,.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x"
-
-
 def _what(row: Json) -> dict[str, str]:
     return {"model": row["model"], "scenario": row["scenario"], "batch": str(row["batch_size"] or "-")}
 
 
 def _mean_row(row: Json) -> dict[str, str]:
-    return {"scenario": row["scenario"], "speed-up": _times(row["speedup"]), "change": row["change"]}
+    return {"scenario": row["scenario"], "speed-up": times(row["speedup"]), "change": row["change"]}
 
 
-def _point_rows(rows: list[Json]) -> list[dict[str, str]]:
-    """The transport is shown where two rows would look the same without it."""
-    needed = len({(label(row), row["transport"]) for row in rows}) > len(set(map(label, rows)))
-    return [_point_row(row, row["transport"] if needed else None) for row in rows]
-
-
-def _point_row(row: Json, transport: str | None) -> dict[str, str]:
+def _point_row(row: Json) -> dict[str, str]:
     return _what(row) | {
-        "transport": transport or "-",
+        "setup": ", ".join(row["setup"]) or "-",
         "metric": row["metric"] + (f" a {row['per']}" if row["per"] else ""),
         "baseline": number(row["baseline"]),
         "this": number(row["value"]),
-        "speed-up": _times(row["speedup"]),
+        "speed-up": times(row["speedup"]),
         "change": "not comparable" if row["differences"] and row["speedup"] else row["change"],
     }
 
@@ -105,7 +98,7 @@ def _precision_row(row: Json) -> dict[str, str]:
         | {
             "precision": row["precision"],
             "over": row["reference"],
-            "gain": _times(row["gain"]),
+            "gain": times(row["gain"]),
             "output error": "-" if row["error"] is None else f"{row['error']:.1e}",
             "remark": NOISE if row["noise"] else "-",
         }

@@ -66,6 +66,10 @@ def write(content: bytes, out: Path | None) -> None:
         raise FleetmarkError(f"cannot write {out}: {error.strerror}. Choose another --out.") from None
 
 
+def times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:,.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x"
+
+
 @dataclass(frozen=True)
 class Table:
     """Cells of text, which the terminal and the HTML report both show."""

@@ -7,7 +7,7 @@ from statistics import fmean, median
 
 import numpy as np
 
-from fleetmark.analysis.series import Measurement, Setup, grouped
+from fleetmark.analysis.series import DEFAULT_PERCENTILE, Measurement, Setup, grouped, step_of
 from loadgen.options import OFFLINE, SERVER
 from loadgen.records import Records
 from loadgen.status import OK
@@ -74,7 +74,7 @@ class Score:
     def _percentile(self) -> float:
         point = self.repeats[0].point
         has_figure = point["estimate_ms"] or point["latency_ms"].get(f"p{point['percentile'] or 0:g}")
-        return point["percentile"] if has_figure else 99
+        return point["percentile"] if has_figure else DEFAULT_PERCENTILE
 
     def _value(self, measurement: Measurement) -> float:
         point = measurement.point
@@ -96,7 +96,7 @@ def _repeats(setup: Setup, alike: list[Measurement]) -> list[Measurement]:
         return alike
     kept = []
     for in_run in grouped(alike, lambda m: m.run).values():
-        steps = grouped(in_run, lambda m: str(m.point.get("key")).rpartition("-")[0]).values()
+        steps = grouped(in_run, lambda m: step_of(m.point)).values()
         kept += max(steps, key=lambda step: Score(setup, step).value or 0)
     return kept
 

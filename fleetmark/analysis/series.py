@@ -1,7 +1,7 @@
 """Groups points into series: the repeats of one measurement."""
 
 import json
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import astuple, dataclass, fields
 from functools import cached_property
 from typing import TypeVar
@@ -10,7 +10,9 @@ from fleetmark.analysis import imported, mlperf_log
 from fleetmark.analysis.runs import Run
 from loadgen.options import SERVER
 from loadgen.results import FULL_LENGTH_S, Json
+from loadgen.table import number
 
+DEFAULT_PERCENTILE = 99  # where a result states none, as an imported one may
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -51,6 +53,22 @@ class Setup:
     @property
     def unit(self) -> str:
         return "GPU" if self.gpus else "replica"
+
+    @property
+    def served_by(self) -> str:
+        return f"{self.count} x {self.unit}"
+
+    @property
+    def offered(self) -> str | None:
+        return f"at {number(self.fixed_qps)}/s" if self.fixed_qps else None
+
+    def set_apart(self, among: Sequence["Setup"], *traits: str) -> list[str]:
+        """Its values of these traits, where another setup has a different one."""
+        return [
+            mine
+            for trait in traits
+            if (mine := getattr(self, trait)) and any(getattr(s, trait) not in (mine, None) for s in among)
+        ]
 
     def apart_from(self, *names: str) -> tuple[Hashable, ...]:
         return tuple(
@@ -137,12 +155,20 @@ def measurements(runs: Iterable[Run]) -> list[Measurement]:
 
 def bound_text(point: Json) -> str | None:
     if point["mix"]:
-        return "; ".join(f"{p['model']} ({p['share']:.0%}) {_within(p)}" for p in point["mix"])
-    return _within(point) if point["scenario"] == SERVER and point["bound_ms"] else None
+        return "; ".join(
+            f"{p['model']} ({p['share']:.0%}) {within(p['percentile'], p['bound_ms'])}" for p in point["mix"]
+        )
+    bounded = point["scenario"] == SERVER and point["bound_ms"]
+    return within(point["percentile"], point["bound_ms"]) if bounded else None
 
 
-def _within(entry: Json) -> str:
-    return f"p{entry['percentile'] or 99:g} within {entry['bound_ms']:g} ms"
+def within(percentile: float | None, bound_ms: float) -> str:
+    return f"p{percentile or DEFAULT_PERCENTILE:g} within {bound_ms:g} ms"
+
+
+def step_of(point: Json) -> str:
+    """Repeats share this. A point's key ends in the number of its repeat."""
+    return str(point.get("key")).rpartition("-")[0]
 
 
 def shapes_text(point: Json) -> str | None:

@@ -32,7 +32,7 @@ def main(args: argparse.Namespace) -> int:
     from fleetmark.analysis.runs import load_runs
     from fleetmark.kernels.comparison import kernel_tables
 
-    percent = _percent(args.fail_on_regression)
+    percent = parsing.checked("--fail-on-regression", args.fail_on_regression, _percent)
     comparison = compare(load_runs(args.results, args.model), args.baseline)
     blocks = [table.as_text() for table in comparison_tables(comparison) + kernel_tables(comparison.tables)]
     if not blocks:
@@ -46,16 +46,13 @@ def main(args: argparse.Namespace) -> int:
     return EXIT_VALID if percent is None else _gate(comparison, percent)
 
 
-def _percent(text: str | None) -> float | None:
-    try:
-        return None if text is None else parsing.positive(1000)(text.removesuffix("%"))
-    except ValueError as error:
-        raise FleetmarkError(f"--fail-on-regression is {text!r}, but {error}.") from None
+def _percent(text: str) -> float:
+    return parsing.positive(1000)(text.removesuffix("%"))
 
 
 def _gate(comparison: "Comparison", percent: float) -> int:
-    from fleetmark.analysis.compare import NEW
     from fleetmark.analysis.compare_text import label
+    from fleetmark.analysis.scores import NEW
 
     checked, regressions = comparison.checked, comparison.regressions(percent)
     if not checked:  # a gate that looked at nothing must not open
@@ -63,7 +60,7 @@ def _gate(comparison: "Comparison", percent: float) -> int:
             "no point could be checked for a regression. Measure both runs with the same plan and flags."
         )
     lines = [
-        f"Not checked: {label(row)} ({'; '.join(row['differences']) or row['change']})."
+        f"Not checked in {row['run']}: {label(row)} ({'; '.join(row['differences']) or row['change']})."
         for row in comparison.tables["speedups"]
         if row not in checked and row["change"] != NEW
     ]

@@ -4,7 +4,6 @@ import argparse
 import sys
 from contextlib import closing
 from importlib.util import find_spec
-from typing import Any
 
 from fleetmark.kernels.problems import KINDS, PRECISIONS
 from loadgen import parsing
@@ -56,15 +55,17 @@ def main(args: argparse.Namespace) -> int:
     from fleetmark.kernels.table import format_kernels
     from loadgen import results
 
-    gpus = choose_gpus(_value(args, "gpus", parsing.gpu_numbers))
+    gpus = choose_gpus(parsing.checked("--gpus", args.gpus, parsing.gpu_numbers))
     tasks = plan_tasks(
         len(gpus),
         quick=args.quick,
-        kinds=_value(args, "kind", parsing.several(parsing.choice(*KINDS))) or KINDS,
-        precisions=_value(args, "precision", parsing.several(parsing.choice(*PRECISIONS))),
-        processes=_value(args, "processes", parsing.whole(2, 64)),
+        kinds=parsing.checked("--kind", args.kind, parsing.several(parsing.choice(*KINDS))) or KINDS,
+        precisions=parsing.checked(
+            "--precision", args.precision, parsing.several(parsing.choice(*PRECISIONS))
+        ),
+        processes=parsing.checked("--processes", args.processes, parsing.whole(2, 64)),
     )
-    timeout_s = _value(args, "timeout", parsing.positive(86_400)) or DEFAULT_TIMEOUT_S
+    timeout_s = parsing.checked("--timeout", args.timeout, parsing.positive(86_400)) or DEFAULT_TIMEOUT_S
     if find_spec("torch") is None:
         raise ModuleNotFoundError(name="torch")
     folder = results.choose_folder(args.out or None, args.resume)
@@ -85,19 +86,6 @@ def main(args: argparse.Namespace) -> int:
     print(f"Results are in {folder}", file=sys.stderr)
     write_after_run(folder)
     statuses = {row["status"] for row in kernels.rows}
-    return (
-        EXIT_INVALID
-        if statuses & {*rows.FAULTS}
-        else EXIT_VALID
-        if rows.OK in statuses
-        else EXIT_NOTHING_DONE
-    )
-
-
-def _value(args: argparse.Namespace, flag: str, parse: parsing.Parser) -> Any:
-    given = getattr(args, flag)
-    try:
-        return None if given is None else parse(given)
-    except ValueError as error:
-        message = f"--{flag} is {given!r}, but {error}"
-        raise FleetmarkError(message if message.endswith((".", "?")) else f"{message}.") from None
+    if statuses & {*rows.FAULTS}:
+        return EXIT_INVALID
+    return EXIT_VALID if rows.OK in statuses else EXIT_NOTHING_DONE

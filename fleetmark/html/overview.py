@@ -1,10 +1,11 @@
 """The top of the report: the fleet when a peak was given, and what each model can carry."""
 
 from itertools import accumulate
+from operator import itemgetter
 
 from fleetmark.analysis.output import Table
 from fleetmark.analysis.scores import Score, scores
-from fleetmark.analysis.series import Measurement, grouped
+from fleetmark.analysis.series import Measurement, Setup, grouped
 from fleetmark.html.parts import GREY, Card, Chart, Section, axis, line
 from fleetmark.sizing import text
 from fleetmark.sizing.answer import Sizing
@@ -14,12 +15,16 @@ from loadgen.table import number
 from loadgen.verdict import VALID
 
 MOST_CARDS = 3
+A_WAY = ("hardware", "model", "transport", "count", "shapes", "settings")
 
 
 def fleet_section(sizing: Sizing) -> Section:
     answers = sizing.answers
+    grown = "" if answers[0]["growth"] == 1 else ", after growth"
     section = Section(
-        "The fleet", f"for a peak of {number(answers[0]['demand_qps'])} queries/s", notes=sizing.refusals
+        "The fleet",
+        f"for a peak of {number(answers[0]['demand_qps'])} queries/s{grown}",
+        notes=sizing.refusals,
     )
     if len(answers) <= MOST_CARDS:
         section.cards = [_fleet_card(answer) for answer in answers]
@@ -65,18 +70,21 @@ def _curve_chart(answer: Json) -> Chart:
 
 def capacity_section(found: list[Measurement], sized: bool) -> Section:
     """A row for each way in which a model was served."""
-    ways = grouped(
-        scores(found), lambda s: (s.setup.hardware, s.setup.model, s.setup.transport, s.setup.count)
+    ways = grouped(scores(found), lambda s: tuple(getattr(s.setup, trait) for trait in A_WAY)).values()
+    setups = grouped((alike[0].setup for alike in ways), lambda setup: setup.model)
+    rows = sorted(
+        (_capacity_row(alike, setups[alike[0].setup.model]) for alike in ways), key=itemgetter("model")
     )
-    rows = sorted(map(_capacity_row, ways.values()), key=lambda row: row["model"])
     section = Section("Capacity" if sized else "The answer", "what each model carries")
     if len(systems := {row["served by"] for row in rows}) == 1:
         section.subtitle += f" on {systems.pop()}"
         rows = [row | {"served by": "-"} for row in rows]
     if len(ways) <= MOST_CARDS and not sized:
-        section.cards = [card for alike in ways.values() for card in _cards(alike)]
+        section.cards = [card for alike in ways for card in _cards(alike, setups[alike[0].setup.model])]
     if not section.cards or len(ways) > 1:
-        section.blocks.append(Table("", rows, ("model", "served by", "transport", "bound", "Server")))
+        section.blocks.append(
+            Table("", rows, ("model", "served by", "transport", "inputs", "bound", "Server"))
+        )
     if reasons := list(dict.fromkeys(reason for m in found for reason in m.provisional)):
         section.notes.append(f"Provisional: {'; '.join(reasons)}.")
     if not sized and any(m.is_capacity for m in found):
@@ -119,7 +127,7 @@ def _served_by(score: Score) -> str:
     return f"{score.setup.count} x {score.setup.hardware}" if score.setup.count > 1 else score.setup.hardware
 
 
-def _capacity_row(alike: list[Score]) -> dict[str, str]:
+def _capacity_row(alike: list[Score], among: list[Setup]) -> dict[str, str]:
     server, offline, setup = _best(alike, SERVER), _best(alike, OFFLINE), alike[0].setup
     qps, standing = _server_answer(server) if server else (None, "-")
     batch_size, best_batch = (
@@ -130,6 +138,7 @@ def _capacity_row(alike: list[Score]) -> dict[str, str]:
         "model": setup.model,
         "served by": _served_by(alike[0]),
         "transport": setup.transport or "-",
+        "inputs": ", ".join(setup.set_apart(among, "shapes", "settings")) or "-",
         "queries/s in the bound": number(qps),
         "bound": (server and server.setup.bound) or "-",
         "Server": standing + (f", batch {batch_size:,}" if batch_size not in (None, 1) else ""),
@@ -143,8 +152,10 @@ def _capacity_row(alike: list[Score]) -> dict[str, str]:
     }
 
 
-def _cards(alike: list[Score]) -> list[Card]:
-    subject, cards = f"{alike[0].setup.model} on {_served_by(alike[0])}", []
+def _cards(alike: list[Score], among: list[Setup]) -> list[Card]:
+    setup, cards = alike[0].setup, []
+    apart = setup.set_apart(among, "transport", "shapes", "settings")
+    subject = ", ".join([f"{setup.model} on {_served_by(alike[0])}", *apart])
     caveat = "provisional" if any(m.provisional for score in alike for m in score.repeats) else ""
     if server := _best(alike, SERVER):
         qps, standing = _server_answer(server)

@@ -1,5 +1,6 @@
 """Puts the report together: the answer first, then each model, then how it was measured."""
 
+from dataclasses import replace
 from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
@@ -41,13 +42,8 @@ def render(runs: list[Run], sizing: Sizing | None = None) -> bytes:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     template = environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
-    models = list(dict.fromkeys(point["model"] for run in runs for point in run.points))
     return template.render(
-        title=", ".join(models)
-        if 0 < len(models) <= 3
-        else f"{len(models)} models"
-        if models
-        else runs[0].name,
+        title=_title(runs),
         dates=sorted({run.summary["created"][:10] for run in runs if run.summary["created"]}),
         sections=sections(runs, sizing),
         version=__version__,
@@ -70,6 +66,11 @@ def sections(runs: list[Run], sizing: Sizing | None) -> list[Section]:
     return [*parts, *kernel_sections(runs), _method_section(runs)]
 
 
+def _title(runs: list[Run]) -> str:
+    models = list(dict.fromkeys(point["model"] for run in runs for point in run.points))
+    return f"{len(models)} models" if len(models) > 3 else ", ".join(models) or runs[0].name
+
+
 def _model_in_run(measurement: Measurement) -> tuple[Run, str]:
     return measurement.run, measurement.point["model"]
 
@@ -81,8 +82,8 @@ def _comparison_sections(runs: list[Run]) -> list[Section]:
         return []
     # A run that shares no point with the baseline would give only a long list of what is missing.
     paired = {row["run"] for row in comparison.tables["speedups"] if row["speedup"]}
-    comparison.others[:] = [side for side in comparison.others if side.name in paired]
-    tables = comparison_tables(comparison)
+    others = [side for side in comparison.others if side.name in paired]
+    tables = comparison_tables(replace(comparison, others=others))
     return [Section("Comparison", blocks=[*tables])] if tables else []
 
 
@@ -111,7 +112,9 @@ def _model_section(alike: list[Measurement], name_run: bool) -> Section:
 
 
 def _point_row(measurement: Measurement, among: list[Measurement]) -> dict[str, str]:
-    return {"setup": summary_charts.variant(measurement, among)[2:] or "-"} | table.row(measurement.point)
+    return {"setup": ", ".join(summary_charts.variant(measurement, among)) or "-"} | table.row(
+        measurement.point
+    )
 
 
 def _method_section(runs: list[Run]) -> Section:

@@ -11,6 +11,7 @@ from loadgen.options import OFFLINE, SERVER
 from loadgen.records import Records
 from loadgen.results import Json
 from loadgen.status import OK
+from loadgen.verdict import VALID
 
 MOST_TAILS = 6
 TAIL_STEPS = 80
@@ -19,7 +20,7 @@ MOST_WINDOWS, QUERIES_A_WINDOW = 120, 20
 
 def recorded(found: list[Measurement]) -> list[tuple[Measurement, Records]]:
     """The points whose latency matters most: Server's, else the streams', else the fastest of Offline."""
-    ranked = sorted(found, key=lambda m: (m.point["verdict"] != "valid", -(m.point["samples_per_s"] or 0)))
+    ranked = sorted(found, key=lambda m: (m.point["verdict"] != VALID, -(m.point["samples_per_s"] or 0)))
     for scenarios in ([SERVER], {m.point["scenario"] for m in found} - {OFFLINE}, [OFFLINE]):
         pairs = ((m, m.run.records(m.point)) for m in ranked if m.point["scenario"] in scenarios)
         if chosen := [(m, records) for m, records in pairs if records]:

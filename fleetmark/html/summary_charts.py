@@ -3,7 +3,7 @@
 import re
 from statistics import median
 
-from fleetmark.analysis.series import Measurement, grouped
+from fleetmark.analysis.series import DEFAULT_PERCENTILE, Measurement, grouped, step_of
 from fleetmark.html.parts import (
     BLUE,
     COLORS,
@@ -30,15 +30,12 @@ PHASES |= {"compute_infer_ms": ("compute", BLUE), "compute_output_ms": ("copy ou
 CEILING_BOUNDS = 3  # an overloaded probe's latency is many times the bound, and would flatten the rest
 
 
-def variant(measurement: Measurement, among: list[Measurement]) -> str:
-    """What tells a point from the model's others, beyond scenario and batch size."""
-
-    def traits(m: Measurement) -> tuple[str | None, ...]:
-        transport = re.sub(r" with (system )?(cuda )?shared memory", r" + \2shm", m.setup.transport or "")
-        return transport, f"{m.setup.count} x {m.setup.unit}", m.setup.shapes
-
-    columns = zip(traits(measurement), zip(*map(traits, among), strict=True), strict=True)
-    return "".join(f", {mine}" for mine, others in columns if mine and len(set(others)) > 1)
+def variant(measurement: Measurement, among: list[Measurement]) -> list[str]:
+    """What tells a point from the model's others, beyond scenario and batch size. Short, for a legend."""
+    traits = measurement.setup.set_apart(
+        [m.setup for m in among], "transport", "served_by", "shapes", "bound"
+    )
+    return [re.sub(r" with (system )?(cuda )?shared memory", r" + \2shm", trait) for trait in traits]
 
 
 def label(measurement: Measurement, among: list[Measurement]) -> str:
@@ -46,13 +43,13 @@ def label(measurement: Measurement, among: list[Measurement]) -> str:
     batch = f", batch {point['batch_size']}" if point["batch_size"] else ""
     rate = f" at {number(point['offered_qps'])}/s" if point["offered_qps"] else ""
     load = f", {point['concurrency']} in flight" if measurement.run.imported and point["concurrency"] else ""
-    return f"{point['scenario']}{batch}{rate}{load}{variant(measurement, among)}"
+    return ", ".join([f"{point['scenario']}{batch}{rate}{load}", *variant(measurement, among)])
 
 
 def _by_batch(found: list[Measurement]) -> dict[str, dict[int, list[Json]]]:
     sound = [m for m in found if m.point["verdict"] != INVALID and m.point["batch_size"]]
     sound.sort(key=lambda m: m.point["batch_size"])
-    series = grouped(sound, lambda m: m.point["scenario"] + variant(m, found))
+    series = grouped(sound, lambda m: ", ".join([m.point["scenario"], *variant(m, found)]))
     if len(series) == 1 and sound[0].point["batch_size"] == sound[-1].point["batch_size"]:
         return {}  # a lone bar says less than the table
     return {name: grouped((m.point for m in ms), lambda p: p["batch_size"]) for name, ms in series.items()}
@@ -65,7 +62,7 @@ def _batch_axis(series: dict[str, dict[int, list[Json]]]) -> Json:
 
 def _fastest(points: list[Json]) -> Json:
     """Of repeats the middle one, and of different loads the highest."""
-    steps = grouped(points, lambda p: str(p.get("key")).rpartition("-")[0]).values()
+    steps = grouped(points, step_of).values()
     best = max(steps, key=lambda step: median(p["samples_per_s"] or 0 for p in step))
     return sorted(best, key=lambda p: p["samples_per_s"] or 0)[(len(best) - 1) // 2]
 
@@ -108,9 +105,9 @@ def load_curves(found: list[Measurement]) -> list[Chart]:
     return [chart for alike in groups if (chart := _load_curve(alike, variant(alike[0], server)))]
 
 
-def _load_curve(alike: list[Measurement], suffix: str) -> Chart | None:
+def _load_curve(alike: list[Measurement], apart: list[str]) -> Chart | None:
     point = alike[0].point
-    name = f"p{point['percentile'] or 99:g}"
+    name = f"p{point['percentile'] or DEFAULT_PERCENTILE:g}"
     name, bound_ms = name if name in point["latency_ms"] else "p99", point["bound_ms"]
     runs = [run for m in alike for run in m.point["search"]["probes"] or [m.point]]
     runs = sorted(
@@ -142,7 +139,7 @@ def _load_curve(alike: list[Measurement], suffix: str) -> Chart | None:
         shapes.append(rule("x", min(rates), f"capacity {number(min(rates))}/s", GREEN))
     clipped = any(r["latency_ms"][name] > ceiling for r in runs)
     return Chart(
-        f"Latency against offered load, batch {point['batch_size']}{suffix}",
+        ", ".join(["Latency against offered load", f"batch {point['batch_size']}", *apart]),
         "Each mark is one run."
         + (f" Those above {number(ceiling)} ms are drawn at that height." if clipped else ""),
         traces,

@@ -2,14 +2,15 @@
 
 from statistics import geometric_mean
 
-from fleetmark.analysis.output import Table
+from fleetmark.analysis.output import Table, times
 from fleetmark.analysis.runs import Run
 from fleetmark.analysis.scores import FASTER, LEAST_NOISE, MISSING, NEW, NOISE, SLOWER
 from fleetmark.analysis.series import grouped
 from fleetmark.kernels.problems import KINDS
-from fleetmark.kernels.rows import FAULTS, Json, key_of
+from fleetmark.kernels.rows import FAULTS, key_of
 from fleetmark.kernels.saved import Kernels, kernels_in, rate_of
 from fleetmark.kernels.table import DEEPBENCH_TITLES, WORDS
+from loadgen.results import Json
 from loadgen.table import number
 from loadgen.verdict import INVALID
 
@@ -80,17 +81,13 @@ def kernel_tables(speedups: dict[str, list[Json]]) -> list[Table]:
     return tables
 
 
-def _times(ratio: float | None) -> str:
-    return "-" if ratio is None else f"{number(ratio)}x"
-
-
 def _mean_row(row: Json) -> dict[str, str]:
     figures = {"lowest": "lowest", "geometric mean": "speedup", "highest": "highest"}
     return {
         "kind": DEEPBENCH_TITLES[row["kind"]],
         "precision": row["precision"] or "-",
         "kernels": str(row["kernels"]),
-    } | {title: _times(row[key]) for title, key in figures.items()}
+    } | {title: times(row[key]) for title, key in figures.items()}
 
 
 def _kernel_row(row: Json) -> dict[str, str]:
@@ -101,6 +98,6 @@ def _kernel_row(row: Json) -> dict[str, str]:
         "metric": row["metric"],
         "baseline": number(row["baseline"]),
         "this": number(row["value"]),
-        "speed-up": _times(row["speedup"]),
+        "speed-up": times(row["speedup"]),
         "change": row["change"],
     }

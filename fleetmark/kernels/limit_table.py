@@ -2,10 +2,10 @@
 
 from fleetmark.analysis.output import Table
 from fleetmark.analysis.runs import Run
-from fleetmark.analysis.series import grouped
+from fleetmark.analysis.series import grouped, transport_text
 from fleetmark.kernels.limits import Diagnosis, diagnose, percent
-from fleetmark.kernels.rows import Json
 from fleetmark.kernels.saved import Kernels
+from loadgen.results import Json
 from loadgen.table import number
 
 WORDS = ("model", "scenario", "transport", "likely limit")
@@ -53,12 +53,9 @@ def _why_no_share(point: Json, found: Diagnosis) -> str:
     return f"Note: there is no share of the matrix rate where {why}."
 
 
-def _transport(point: Json) -> str:
-    return f"{point['shared_memory']} shared memory" if point["shared_memory"] else point["transport"] or "-"
-
-
 def _label(point: Json) -> str:
-    return f"{point['model']}, {point['scenario']}, batch {point['batch_size'] or '-'}, {_transport(point)}"
+    batch, transport = point["batch_size"] or "-", transport_text(point) or "-"
+    return f"{point['model']}, {point['scenario']}, batch {batch}, {transport}"
 
 
 def _row(point: Json, found: Diagnosis) -> dict[str, str]:
@@ -66,7 +63,7 @@ def _row(point: Json, found: Diagnosis) -> dict[str, str]:
         "model": point["model"],
         "scenario": point["scenario"],
         "batch": str(point["batch_size"] or "-"),
-        "transport": _transport(point),
+        "transport": transport_text(point) or "-",
         "TFLOP/s": number(found.shares.tflops) if (found.shares.tflops or 1) >= 0.001 else "<0.001",
         "of matrix rate": percent(found.shares.matrix),
         "of memory": percent(found.shares.memory),

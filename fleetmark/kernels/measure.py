@@ -15,8 +15,9 @@ from fleetmark.kernels.gemm import GemmKernel
 from fleetmark.kernels.operands import DTYPES, TOLERANCES, require_room, use_precision
 from fleetmark.kernels.problems import AllReduce, Convolution, Copy, Gemm, Matrix, Recurrent, Task
 from fleetmark.kernels.recurrent import RecurrentKernel
-from fleetmark.kernels.rows import Json, NotMeasured, make_row
+from fleetmark.kernels.rows import NotMeasured, make_row
 from fleetmark.kernels.timing import Timing, sustained_s, time_kernel
+from loadgen.results import Json
 
 KERNELS: dict[str, Callable[..., Any]] = {
     Matrix.kind: GemmKernel,

@@ -3,8 +3,8 @@
 from typing import Any
 
 from fleetmark.kernels.problems import Task
+from loadgen.results import Json
 
-Json = dict[str, Any]
 OK, UNSUPPORTED, DOES_NOT_FIT, WRONG, FAILED = "ok", "unsupported", "does_not_fit", "wrong", "failed"
 FAULTS = (WRONG, FAILED)
 LABELS = ("kind", "name", "precision", "status", "reason", "timing")

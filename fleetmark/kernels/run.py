@@ -12,10 +12,10 @@ from itertools import groupby
 from fleetmark.embedded.host import Gpu, describe_system
 from fleetmark.kernels import rows
 from fleetmark.kernels.problems import AllReduce, Task
-from fleetmark.kernels.rows import Json, NotMeasured, key_of, make_row
+from fleetmark.kernels.rows import NotMeasured, key_of, make_row
 from fleetmark.kernels.workers import Workers
 from loadgen.errors import FleetmarkError
-from loadgen.results import ResultsWriter
+from loadgen.results import Json, ResultsWriter
 
 SAVE_EVERY_S = 3
 MOST_LOSSES = 3  # in a row for one kind and precision. Each costs a new process, or a whole timeout.

@@ -7,7 +7,8 @@ from functools import cached_property
 from fleetmark.analysis.runs import Run
 from fleetmark.analysis.sheet import words
 from fleetmark.kernels.problems import Copy, Matrix
-from fleetmark.kernels.rows import OK, Json, key_of
+from fleetmark.kernels.rows import OK
+from loadgen.results import Json
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,11 +54,11 @@ class Kernels:
         return all(ours[key] == theirs[key] for key in ("cpu", "cpu_cores"))
 
     def peak_tflops(self, precision: str | None) -> float | None:
-        peaks = [row["tflops"] for row in self.timed if key_of(row)[::2] == (Matrix.kind, precision)]
+        peaks = [r["tflops"] for r in self.timed if (r["kind"], r["precision"]) == (Matrix.kind, precision)]
         return max(filter(None, peaks), default=None)
 
     def gb_per_s(self, copy: str) -> float | None:
-        return next((row["gb_per_s"] for row in self.timed if key_of(row)[:2] == (Copy.kind, copy)), None)
+        return next((r["gb_per_s"] for r in self.timed if (r["kind"], r["name"]) == (Copy.kind, copy)), None)
 
 
 def kernels_in(runs: Iterable[Run]) -> list[Kernels]:

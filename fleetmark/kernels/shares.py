@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from fleetmark.kernels import problems
-from fleetmark.kernels.rows import Json
 from fleetmark.kernels.saved import Kernels
+from loadgen.results import Json
 
 BYTES_A_WEIGHT = {"fp32": 4, "fp16": 2, "int8": 1, "fp8": 1}
 

@@ -5,8 +5,9 @@ from statistics import geometric_mean
 
 from fleetmark.analysis.output import Table
 from fleetmark.kernels.problems import AllReduce, Convolution, Copy, Gemm, Matrix, Recurrent
-from fleetmark.kernels.rows import OK, Json
+from fleetmark.kernels.rows import OK
 from fleetmark.kernels.saved import Kernels, rate_of
+from loadgen.results import Json
 from loadgen.table import number
 from loadgen.textfile import printable
 

@@ -14,7 +14,8 @@ from typing import Any
 
 from fleetmark.kernels import rows
 from fleetmark.kernels.problems import Task
-from fleetmark.kernels.rows import Json, NotMeasured, make_row
+from fleetmark.kernels.rows import NotMeasured, make_row
+from loadgen.results import Json
 
 START_TIMEOUT_S = 180
 

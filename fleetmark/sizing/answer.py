@@ -131,13 +131,8 @@ def _alternative(other: Capacity, safest: Capacity, demand: Demand, options: Opt
     """Another way in which the model was served, by what sets it apart."""
     setup = other.setup
     traits = ("transport", "shapes", "settings", "runtime", "precision", "server", "server_version")
-    apart = [
-        getattr(setup, trait) for trait in traits if getattr(setup, trait) != getattr(safest.setup, trait)
-    ]
-    name = (
-        ", ".join(filter(None, [other.bound if other.bound != safest.bound else None, *apart]))
-        or "another run"
-    )
+    bound = [other.bound] if other.bound and other.bound != safest.bound else []
+    name = ", ".join(bound + setup.set_apart([safest.setup], *traits)) or "another run"
     fleet = counted(_fleet(other, demand.peak_qps, options).total, setup.unit)
     return f"{name}: {number(other.safest.passing_qps / setup.count)} queries/s a {setup.unit}, {fleet}"
 
@@ -164,12 +159,8 @@ def _provisional(capacity: Capacity) -> list[str]:
 
 
 def _node_gbps(point: Json, node_qps: float) -> float | None:
-    """In the busier direction. Shared memory hides the tensors, which take at least a byte an element."""
+    """In the busier direction. A point's sizes count its tensors, even where shared memory carried them."""
     size_bytes = max(point["request_bytes"] or 0, point["response_bytes"] or 0)
-    if point["shared_memory"]:
-        shapes = [shape for shape in (point["shapes"] or {}).values() if isinstance(shape, list)]
-        elements = sum(math.prod(abs(n) for n in shape if isinstance(n, int)) for shape in shapes)
-        size_bytes = max(size_bytes, elements * point["batch_size"])
     return size_bytes * 8 * node_qps / 1e9 or None
 
 

@@ -4,14 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 from fleetmark.analysis import perf_analyzer
-from fleetmark.analysis.series import Measurement
+from fleetmark.analysis.series import DEFAULT_PERCENTILE, Measurement, within
 from fleetmark.sizing.options import Options
 from loadgen.open_loop import BOUNDS_A_RUN
 from loadgen.results import Json
 from loadgen.table import number
 from loadgen.verdict import GENERATOR_LIMITED, INVALID, VALID, Bound, growing_queue, tally
-
-DEFAULT_PERCENTILE = 99
 
 
 class Unusable(Exception):
@@ -30,7 +28,7 @@ class Bracket:
 
 def bracket(measurement: Measurement, options: Options) -> Bracket:
     point, search = measurement.point, measurement.point["search"]
-    bound = asked_bound(point, options)
+    bound = _asked_bound(point, options)
     if point["verdict"] == GENERATOR_LIMITED:
         raise Unusable("the generator set the limit, not the server")
     if bound and measurement.run.imported:
@@ -46,7 +44,7 @@ def bracket(measurement: Measurement, options: Options) -> Bracket:
     return Bracket(measurement, point, measurement.passing_qps, search["failing_qps"])
 
 
-def asked_bound(point: Json, options: Options) -> Bound | None:
+def _asked_bound(point: Json, options: Options) -> Bound | None:
     """The bound that the user wants, unless it is the one that was measured."""
     latency_ms = options.latency_ms or point["bound_ms"]
     percentile = options.percentile or point["percentile"] or DEFAULT_PERCENTILE
@@ -73,7 +71,7 @@ def _judged_again(measurement: Measurement, bound: Bound) -> Bracket:
         if not any(measurement.run.records(probe) is not None for probe in probes):
             raise Unusable("another bound needs the probes' records, which this folder lacks")
         raise Unusable(
-            f"no saved probe proves p{bound.percentile:g} within {bound.latency_ms:g} ms (one must keep it, "
+            f"no saved probe proves {within(bound.percentile, bound.latency_ms)} (one must keep it, "
             f"have enough queries, and run to its end for {BOUNDS_A_RUN} times the bound)"
         )
     best = max(passed, key=lambda probe: (probe["offered_qps"], probe["duration_s"] or 0))
@@ -121,7 +119,7 @@ def _by_percentiles(measurement: Measurement, bound: Bound) -> Bracket:
         raise Unusable(f"the file has no {name}")
     sound = point["verdict"] in (VALID, perf_analyzer.UNJUDGED) and point["qps"] and point["offered_qps"]
     if not sound or point["latency_ms"][name] > bound.latency_ms:
-        raise Unusable(f"no rate in the file keeps {name} within {bound.latency_ms:g} ms")
+        raise Unusable(f"no rate in the file keeps {within(bound.percentile, bound.latency_ms)}")
     failed = [
         row["offered_qps"]
         for row in measurement.run.points

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from fleetmark.analysis.efficiency import sweeps
 from fleetmark.analysis.runs import Run
 from fleetmark.analysis.scores import Score, scores, speedup
-from fleetmark.analysis.series import Measurement, Setup, bound_text, grouped, measurements
+from fleetmark.analysis.series import Measurement, Setup, grouped, measurements, within
 from fleetmark.sizing.bracket import Bracket, Unusable, bracket
 from fleetmark.sizing.options import Options
 from fleetmark.sizing.remedy import remedy
@@ -14,6 +14,7 @@ from loadgen.errors import FleetmarkError
 from loadgen.options import OFFLINE, SERVER
 
 SAME_WAY = ("gpus", "replicas", "bound", "fixed_qps")  # these may differ within one way of serving
+SAME_WORK = ("transport", "unit", "shapes", "settings", "precision")  # for Offline to say anything of Server
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Capacity:
     @property
     def bound(self) -> str | None:
         if asked := self.safest.bound:
-            return f"p{asked.percentile:g} within {asked.latency_ms:g} ms"
-        return bound_text(self.safest.measurement.point)
+            return within(asked.percentile, asked.latency_ms)
+        return self.setup.bound
 
 
 def capacities(runs: list[Run], options: Options) -> tuple[list[list[Capacity]], list[str]]:
@@ -129,7 +130,7 @@ def _covering(counts: list[int], per_node: int) -> int:
 def _scaled(capacity: Capacity, offline: list[Score], options: Options) -> Capacity:
     """Scaling is the step from the GPUs that were measured to a whole node, so it is never taken twice."""
     setup, per_node = capacity.setup, options.gpus_per_node
-    served_alike = [s for s in offline if (s.setup.transport, s.setup.unit) == (setup.transport, setup.unit)]
+    served_alike = [s for s in offline if all(getattr(s.setup, t) == getattr(setup, t) for t in SAME_WORK)]
     same_count = [s.value for s in served_alike if s.setup.count == setup.count and s.value]
     scaling, source, reached = 1.0, "included" if setup.count > 1 else "none", setup.count
     if options.scaling and setup.count == 1:

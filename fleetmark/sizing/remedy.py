@@ -1,15 +1,34 @@
-"""The command that would measure a missing capacity."""
+"""What would give a missing capacity: another --batch-size, or a measurement."""
 
 import shlex
 
 from fleetmark.analysis.imported import UNKNOWN_MODEL
-from fleetmark.analysis.series import Measurement
+from fleetmark.analysis.series import DEFAULT_PERCENTILE, Measurement
+from fleetmark.sizing.bracket import Unusable, bracket
 from fleetmark.sizing.options import Options
 from loadgen.options import SERVER
 from loadgen.verdict import GENERATOR_LIMITED, INVALID
 
 
 def remedy(alike: list[Measurement], options: Options) -> str:
+    command = _command(alike, options)
+    sizable = {m.point["batch_size"] for m in alike if _gives_capacity(m, options)} - {None}
+    if not sizable:
+        return f"Measure it with: {command}"
+    flags = " or ".join(f"--batch-size {size}" for size in sorted(sizable))
+    return (
+        f"Add {flags} if each of your queries holds that many samples. Otherwise measure it with: {command}"
+    )
+
+
+def _gives_capacity(measurement: Measurement, options: Options) -> bool:
+    try:
+        return measurement.point["scenario"] == SERVER and bool(bracket(measurement, options))
+    except Unusable:
+        return False
+
+
+def _command(alike: list[Measurement], options: Options) -> str:
     last = max(alike, key=lambda m: (m.point["scenario"] == SERVER, m.is_capacity))
     point, words = last.point, ["fleetmark", "run"]
     if not last.run.system["embedded"]:
@@ -27,8 +46,8 @@ def remedy(alike: list[Measurement], options: Options) -> str:
     elif failed or not (point["bound_ms"] or point["mix"] or point["unit"]):
         words += ["--latency-ms", "MS"]
     percentile = options.percentile or (point["percentile"] if point["scenario"] == SERVER else None)
-    if percentile not in (None, 99):
+    if percentile not in (None, DEFAULT_PERCENTILE):
         words += ["--percentile", f"{percentile:g}"]
     if point["verdict"] == GENERATOR_LIMITED:
         words += ["--processes", str(2 * (point["generator"]["workers"] or 1))]
-    return f"Measure it with: {shlex.join(words)}"
+    return shlex.join(words)

@@ -116,7 +116,7 @@ def test_the_gate_fails_on_a_regression_and_never_passes_unchecked(cli, saved, a
 
 def test_the_gate_names_what_it_could_not_check(cli, saved):
     ran = cli("compare", saved(offline(100), searched(50)), saved(offline(100)), "--fail-on-regression=5")
-    assert ran.status == 0 and "Not checked: resnet50, server, batch 1 (missing)." in ran.err
+    assert ran.status == 0 and "run1: resnet50, server, batch 1, grpc (missing)." in ran.err
 
 
 def test_a_slower_concurrency_is_not_taken_for_a_repeat(compare, saved):
@@ -140,4 +140,25 @@ def test_bad_input_is_refused(cli, saved, flag, message):
 def test_points_that_differ_only_in_transport_are_told_apart(cli, saved):
     points = offline(100), offline(50, transport="http")
     rows = cli("compare", saved(*points), saved(*points)).out.split("Point by point\n")[1].splitlines()
-    assert [row.split()[3] for row in rows] == ["transport", "grpc", "http"]
+    assert [row.split()[3] for row in rows] == ["setup", "grpc", "http"]
+
+
+def test_no_two_lines_of_the_gate_read_alike(cli, saved):
+    def points(worse):
+        rates = [offline(100 / worse, **way) for way in ({}, {"transport": "http"}, {"gpus": 2})]
+        return rates + [fixed_rate(qps, latency_ms={"p99": 5 * worse}) for qps in (10, 20)]
+
+    ran = cli("compare", saved(*points(1)), saved(*points(2)), "--fail-on-regression=5")
+    assert [line.split(": ")[1] for line in ran.err.splitlines() if line.startswith("Regression")] == [
+        "resnet50, offline, batch 1, grpc, 1 x GPU",
+        "resnet50, offline, batch 1, http, 1 x GPU",
+        "resnet50, offline, batch 1, grpc, 2 x GPU",
+        "resnet50, server, batch 1, grpc, at 10.0/s",
+        "resnet50, server, batch 1, grpc, at 20.0/s",
+    ]
+
+
+def test_a_missing_mean_is_explained(cli, saved):
+    before = saved(offline(100))
+    assert "no geometric mean" in cli("compare", before, saved(offline(200, precision="int8"))).out
+    assert "no geometric mean" not in cli("compare", before, saved(offline(200))).out

@@ -109,3 +109,14 @@ def test_only_runs_that_share_a_point_with_the_baseline_are_compared(saved):
     (comparison,) = (section for section in sections(runs, None) if section.title == "Comparison")
     titles = " ".join(table.title for table in comparison.blocks)
     assert runs[2].name in titles and runs[1].name not in titles
+
+
+def test_cards_of_one_model_say_what_sets_them_apart(saved):
+    run = saved(offline(100), offline(50, transport="http"), offline(9, shapes={"image": [9]}))
+    assert [
+        (card.subject.split(", ", 1)[1], card.figure) for card in sections(load_runs([run]), None)[0].cards
+    ] == [
+        ("grpc, image 224x224x3", "100 samples/s"),
+        ("http, image 224x224x3", "50.0 samples/s"),
+        ("grpc, image 9", "9.00 samples/s"),
+    ]

@@ -152,6 +152,17 @@ def test_what_is_no_capacity_is_refused_with_the_command_that_measures_one(cli, 
     assert ran.err.endswith(f"fleetmark run --model resnet50 --scenario server --batch-sizes 1{flags}\n")
 
 
+def test_a_capacity_at_another_batch_size_is_offered_if_it_would_size(cli, saved):
+    run = saved(searched(100, batch_size=1024), fixed_rate(100, batch_size=8))
+    assert "Add --batch-size 1024 if each of" in cli("size", run, "--peak-qps=1000").err
+    assert cli("size", run, "--peak-qps=1000", "--batch-size=1024").status == 0
+
+
+def test_offline_on_other_inputs_says_nothing_of_the_capacity(size, saved):
+    (answer,) = size(saved(searched(100), offline(20, shapes={"image": [999, 999, 3]})), "--peak-qps=100")
+    assert (answer["offline_qps"], answer["warnings"]) == (None, [])
+
+
 def test_one_model_without_a_capacity_does_not_hide_the_others(cli, saved):
     ran = cli("size", saved(searched(100), offline(5, model="a b; c")), "--peak-qps=1", "--format=json")
     assert [answer["model"] for answer in ran.json] == ["resnet50"]
@@ -176,7 +187,7 @@ def test_a_provisional_answer_says_why(size, saved, point, system, reason):
     ("points", "flags", "warning"),
     [
         ([searched(10_000)], ["--gpus-per-node=4", "--scaling=1"], "a node needs 48.0 Gbit/s"),
-        ([searched(10_000, shared_memory="system", request_bytes=200)], ["--network-gbps=10"], "12.0 Gbit/s"),
+        ([searched(10_000, response_bytes=300_000)], ["--network-gbps=10"], "24.0 Gbit/s"),
         (
             [searched(1, server={"gpu_memory_bytes": 95, "gpu_memory_total_bytes": 100})],
             [],
