@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from fleetmark.analysis.runs import load_runs
 from fleetmark.kernels.limits import diagnose
 from fleetmark.kernels.saved import kernels_in
-from tests.kernels.saved_results import CEILINGS, PUBLISHED, point, write
+from tests.kernels.saved_results import CEILINGS, point, write
 
 IDLE = {"gpu_utilization": 0.1}
 NO_METRICS = {"gpu_utilization": None}
@@ -120,21 +122,11 @@ def test_only_the_ceilings_of_the_same_hardware_count(found, system, device, mat
     assert bool(found(point(device=device), **system)) == matches
 
 
-@pytest.mark.parametrize(
-    ("folder", "wanted", "limit"),
-    [
-        ("h100", ("bert_large", "offline", 64), "GPU compute"),
-        ("h100", ("resnet50", "offline", 32), "transport"),
-        ("h100-ncf-batch-1", ("ncf", "offline", 1), "server overhead"),
-        ("h100-ncf-batch-1", ("ncf", "single-stream", 1), "server overhead"),
-    ],
-)
-def test_points_measured_on_an_h100_get_the_limits_that_the_manual_gives(folder, wanted, limit):
-    runs = load_runs([PUBLISHED / folder, PUBLISHED / "h100-kernels"])
-    points = [
-        p
-        for p in runs[0].points
-        if (p["network"], p["scenario"], p["batch_size"]) == wanted
-        and (p["precision"], p["transport"], p["shared_memory"]) == ("fp16", "http", None)
+def test_points_measured_on_an_h100_get_the_likely_limits():
+    (run,) = runs = load_runs([Path(__file__).with_name("h100_points.json")])
+    assert [(p["model"], diagnose(run, p, kernels_in(runs)).limit) for p in run.points] == [
+        ("bert_large_torch_fp16", "GPU compute"),
+        ("resnet50_torch_fp16", "transport"),
+        ("ncf_torch_fp16", "server overhead"),
+        ("ncf_torch_fp16", "server overhead"),
     ]
-    assert {diagnose(runs[0], p, kernels_in(runs)).limit for p in points} == {limit}
