@@ -1,5 +1,5 @@
 # One measurement from inside a cluster: a Locust master and four workers against a Triton Service.
-# Before `kubectl apply -f`, set the image (twice), -H and --model. See docs/deployment.md.
+# Before `kubectl apply -f`, set the image (twice), --host and --model. See docs/deployment.md.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

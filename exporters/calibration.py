@@ -1,4 +1,4 @@
-"""Reads the samples that the user gives for INT8 calibration."""
+"""Reads the samples that the user gives for INT8 and FP8 calibration."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,7 +38,7 @@ def _spread(count: int) -> np.ndarray:
 
 
 def _read_arrays(path: Path, specs: Sequence[TensorSpec]) -> list[np.ndarray]:
-    if path.exists() and path.suffix not in (".npy", ".npz"):
+    if path.exists() and path.suffix.lower() not in (".npy", ".npz"):
         raise ValueError("it is not a NumPy file")
     with path.open("rb") as file:
         try:

@@ -2,7 +2,6 @@
 
 import gc
 import re
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from exporters.config import model_config, write_config
 from exporters.description import describe_network, flops_per_sample
 from exporters.errors import ExportError
 from exporters.network import Network
+from exporters.progress import progress
 from exporters.repository import VERSION, check_replaceable, export_record, is_up_to_date, staged
 from exporters.variant import Variant, plan_variant
 from exporters.weights import CheckpointUnavailable, fetch_checkpoint, pretrained, seeded
@@ -110,10 +110,6 @@ def _explaining_shortages(name: str) -> Iterator[None]:
         raise ExportError(f"could not write {name}: {error}.") from error
 
 
-def progress(name: str, message: str) -> None:
-    print(f"{name}: {message}", file=sys.stderr, flush=True)
-
-
 def _fetch(variant: Variant, checkpoint: str) -> Path | None:
     try:
         return fetch_checkpoint(checkpoint)
@@ -124,13 +120,18 @@ def _fetch(variant: Variant, checkpoint: str) -> Path | None:
         return None
 
 
+def _calibration_samples(variant: Variant, facts: dict[str, Any]) -> list[Arrays]:
+    """Also notes them in `facts`."""
+    samples, origin = variant.calibration_samples(), "synthetic" if variant.user_samples is None else "user"
+    progress(variant.name, f"calibrating on {len(samples)} {origin} samples")
+    facts["calibration"] = {"samples": len(samples), "source": origin}
+    return samples
+
+
 def _write_torch(variant: Variant, source: Network, version_dir: Path) -> tuple[Runner, dict[str, Any]]:
     facts: dict[str, Any] = {}
     if variant.precision == "fp8":
-        samples = variant.calibration_samples()
-        source = fp8.quantise(source, samples)
-        origin = "synthetic" if variant.user_samples is None else "user"
-        facts["calibration"] = {"samples": len(samples), "source": origin}
+        source = fp8.quantise(source, _calibration_samples(variant, facts))
     torch_format.write(version_dir, variant.network, source, variant.precision)
     size = (version_dir / torch_format.WEIGHTS_FILE).stat().st_size
     return torch_format.runner(version_dir), facts | {"weight_bytes": size}
@@ -146,12 +147,9 @@ def _write_onnx(variant: Variant, source: Network, version_dir: Path) -> tuple[R
         # without VNNI.
         rest, weight_bits = ("fp32", 7) if variant.runtime == "onnx" else ("fp16", 8)
         model = onnx_trace.to_onnx(source.in_precision(rest))
-        samples = variant.calibration_samples()
-        origin = "synthetic" if variant.user_samples is None else "user"
-        progress(variant.name, f"calibrating on {len(samples)} {origin} samples")
+        samples = _calibration_samples(variant, facts)
         skip_after = getattr(source.config, "unquantised_after", ())
         int8.quantise(model, samples, scratch=version_dir, weight_bits=weight_bits, skip_after=skip_after)
-        facts["calibration"] = {"samples": len(samples), "source": origin}
     else:
         model = onnx_trace.to_onnx(source.in_precision(variant.precision))
     onnx_format.save(model, version_dir)

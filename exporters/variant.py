@@ -93,7 +93,7 @@ def plan_variant(
     settings: Mapping[str, Any] | None = None,
     calibration: Path | None = None,
 ) -> Variant:
-    """`settings` replace fields of the network's config. `calibration` holds samples for INT8."""
+    """`settings` replace fields of the network's config. `calibration` holds samples for INT8 and FP8."""
     check_choice("runtime", runtime, RUNTIMES)
     check_choice("precision", precision, PRECISIONS)
     check_choice("kind of weights", weights, WEIGHTS)

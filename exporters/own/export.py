@@ -12,11 +12,11 @@ from exporters import onnx_format
 from exporters.agreement import TOLERANCES, Arrays, check_agreement
 from exporters.config import model_config, write_config
 from exporters.errors import ExportError
-from exporters.export import progress
 from exporters.names import check_model_name, parse_variant, variant_name
 from exporters.own import fp16, is_onnx_file
 from exporters.own.onnx_file import OnnxFile
 from exporters.own.source import Options, Original, Source
+from exporters.progress import progress
 from exporters.reference import output_error
 from exporters.repository import VERSION, export_record, is_up_to_date, staged
 from exporters.tensorrt.variant import prepare_build

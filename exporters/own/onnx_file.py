@@ -16,12 +16,12 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass, RemoveInitial
 
 from exporters.agreement import Arrays, Runner
 from exporters.errors import ExportError
-from exporters.export import progress
 from exporters.names import check_choice
 from exporters.onnx_format import open_session
 from exporters.own.input_values import with_values
 from exporters.own.interface import fixed_batch_unit, input_spec, output_spec, without_scalars
 from exporters.own.source import CHECK_BATCH_SIZES, Options, Original
+from exporters.progress import progress
 from exporters.reference import output_error
 from exporters.tensors import TensorSpec
 
