@@ -23,8 +23,9 @@ run-bundle:
 verify-gpu: $(if $(URL),,linux) .venv/.ready
 	@$(BIN)/python -m fleetmark.verify_gpu $(if $(MODEL),--model $(MODEL)) $(if $(URL),--url $(URL))
 
+# Two lanes, which tests/conftest.py fills. One thread keeps PyTorch off the other lane's core.
 test: .venv/.dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

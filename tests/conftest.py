@@ -1,7 +1,37 @@
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
+
+from fleetmark.embedded import install
+from loadgen.errors import FleetmarkError
+
+# `make test` has two lanes. These tests judge by the clock or look through /dev/shm, so they take turns in one.
+# They mostly wait, which leaves a core to the other lane.
+TIMED = (
+    "tests/analysis/test_replicas.py",
+    "tests/faults/",
+    "tests/loadgen/test_locust.py",
+    "tests/loadgen/test_scenarios.py",
+    "tests/loadgen/test_triton.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # Each lane makes its own fixtures, and this one is too slow to make twice.
+        timed = item.nodeid.startswith(TIMED) and "resnet50_repo" not in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("timed" if timed else "busy"))
+
+
+def pytest_xdist_setupnodes():
+    """Download once for both lanes. A failure is left to the tests that need the server."""
+    if sys.platform == "linux":
+        with suppress(FleetmarkError):
+            install.find_server()
+            install.private_numpy_1()
 
 
 @pytest.fixture(scope="session")

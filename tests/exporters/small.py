@@ -39,3 +39,5 @@ SMALL = {
         "decode_steps": 6,
     },
 }
+# Shrunken, bert_large is bert_base. Transformer-XL Large has every part that Base has.
+FAMILIES = [name for name in SMALL if name not in ("bert_large", "transformer_xl_base")]

@@ -13,10 +13,7 @@ from exporters.config import read_config, read_description
 from exporters.export import export_model
 from exporters.names import SUITE
 from fleetmark.embedded import embedded_triton
-from tests.exporters.small import SMALL
-
-# Shrunken, bert_large is bert_base. Transformer-XL Large has every part that Base has.
-FAMILIES = [name for name in SUITE if name not in ("bert_large", "transformer_xl_base")]
+from tests.exporters.small import FAMILIES, SMALL
 
 
 def error_against(network, inputs, outputs):

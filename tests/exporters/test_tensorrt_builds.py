@@ -7,22 +7,19 @@ import pytest
 from exporters import onnx_format
 from exporters.agreement import TOLERANCES
 from exporters.config import read_config
-from exporters.names import FAMILY_OF
 from exporters.reference import check_reference
 from exporters.tensorrt.builder import PythonBuilder
 from exporters.tensorrt.engine import ensure_engine, graph_path
 from exporters.tensorrt.variant import profile_of
+from tests.exporters.small import FAMILIES
 
 rtx = pytest.importorskip("tensorrt_rtx")
 pytestmark = pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
 
-# Shrunken, a family's networks are one and the same.
-ONE_OF_EACH_FAMILY = {family: name for name, family in reversed(FAMILY_OF.items())}.values()
-
 
 @pytest.mark.parametrize(
     ("name", "precision"),
-    [*((name, "fp32") for name in ONE_OF_EACH_FAMILY), ("bert_base", "fp16"), ("gnmt", "fp16")],
+    [*((name, "fp32") for name in FAMILIES), ("bert_base", "fp16"), ("gnmt", "fp16")],
 )
 def test_the_graph_builds_for_every_batch_size(name, precision, exported, tmp_path):
     # In FP32 and FP16 the TensorRT variant has the ONNX variant's graph.
