@@ -64,11 +64,14 @@ def _gate(comparison: "Comparison", percent: float) -> int:
         for row in comparison.tables["speedups"]
         if row not in checked and row["change"] != NEW
     ]
+    unchecked = f" {len(lines)} more could not be checked." if lines else ""
     for row in regressions:
         loss = (
             f"{row['value'] / row['baseline'] - 1:+.1%} in {row['metric']}" if row["value"] else "now invalid"
         )
         lines.append(f"Regression in {row['run']}: {label(row)}: {loss}.")
-    lines.append(f"{len(regressions)} of {len(checked)} points regressed by more than {percent:g}%.")
+    lines.append(
+        f"{len(regressions)} of {len(checked)} points regressed by more than {percent:g}%.{unchecked}"
+    )
     print("", *map(printable, lines), sep="\n", file=sys.stderr)
     return EXIT_INVALID if regressions else EXIT_VALID

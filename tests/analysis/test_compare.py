@@ -117,6 +117,7 @@ def test_the_gate_fails_on_a_regression_and_never_passes_unchecked(cli, saved, a
 def test_the_gate_names_what_it_could_not_check(cli, saved):
     ran = cli("compare", saved(offline(100), searched(50)), saved(offline(100)), "--fail-on-regression=5")
     assert ran.status == 0 and "run1: resnet50, server, batch 1, grpc (missing)." in ran.err
+    assert ran.err.endswith("0 of 1 points regressed by more than 5%. 1 more could not be checked.\n")
 
 
 def test_a_slower_concurrency_is_not_taken_for_a_repeat(compare, saved):
