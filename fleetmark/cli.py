@@ -1,6 +1,7 @@
 """The `fleetmark` command: picks a subcommand and turns errors into messages and exit statuses."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -30,6 +31,8 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     # SIGTERM unwinds like Ctrl-C, so that servers stop and half-written files go.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal without UTF-8 must not cost the results.
+        sys.stdout.reconfigure(errors="replace")
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (FleetmarkError, ExportError) as error:

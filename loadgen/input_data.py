@@ -1,9 +1,9 @@
 """--input-data: the user's own samples, from .npy, .npz, a folder of images or perf_analyzer's JSON."""
 
 import base64
-import json
 import math
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from loadgen.errors import FleetmarkError, did_you_mean
 from loadgen.inputs import POOL_BYTES, Arrays, array_bytes, is_float
 from loadgen.job import Tensor
 from loadgen.model import Model, fits
-from loadgen.textfile import read_text
+from loadgen.textfile import read_json
 
 MAX_SAMPLES = 16_384
 MAX_ARCHIVE_BYTES = 8 * 2**30
@@ -35,7 +35,15 @@ def load_samples(path: Path, model: Model, shapes: dict[str, list[int]], seed: i
     inputs = {t.name: Tensor(t.name, t.datatype, shapes.get(t.name, t.shape), t.values) for t in model.inputs}
     try:
         count, read = reader(path, inputs, model)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        RuntimeError,
+        MemoryError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         raise FleetmarkError(f"cannot use {path}: {error}.") from None
     if not count:
         raise FleetmarkError(f"{path} holds no samples.")
@@ -46,7 +54,7 @@ def load_samples(path: Path, model: Model, shapes: dict[str, list[int]], seed: i
             sample = _checked(read(int(index)), inputs, model)
             if samples and sample.keys() != samples[0].keys():
                 raise ValueError("it has other inputs than the rest, and every sample needs the same ones")
-        except (OSError, ValueError, TypeError, OverflowError) as error:
+        except (OSError, ValueError, TypeError, OverflowError, RecursionError) as error:
             raise FleetmarkError(f"{path}, sample {index + 1}: {error}.") from None
         samples.append(sample)
         size += array_bytes(sample)
@@ -77,6 +85,8 @@ def _converted(array: np.ndarray, tensor: Tensor) -> np.ndarray:
             f"{tensor.name} has the shape {list(array.shape)}, but the model takes {tensor.shape}"
         )
     if tensor.datatype == "BYTES":
+        if any(item is None for item in array.flat):
+            raise ValueError(f"{tensor.name} holds a null, but must hold text")
         texts = [item if isinstance(item, bytes) else str(item).encode() for item in array.flat]
         return np.array(texts, object).reshape(array.shape)
     if array.dtype.kind in "OSUc":
@@ -114,6 +124,8 @@ def _arrays(path: Path, inputs: dict[str, Tensor], model: Model) -> Source:
         with loaded:
             if sum(entry.file_size for entry in loaded.zip.infolist()) > MAX_ARCHIVE_BYTES:
                 raise ValueError("it unpacks to over 8 GiB. A run uses 256 MiB of samples, so save fewer")
+            if strays := [name for name in loaded.zip.namelist() if not name.endswith(".npy")]:
+                raise ValueError(f"it holds {strays[0]!r}, which is not an array. Write it with numpy.savez")
             arrays = dict(loaded)
         if list(arrays) == ["arr_0"]:
             arrays = {_only_input(inputs, model).name: arrays["arr_0"]}
@@ -165,11 +177,8 @@ def _images(folder: Path, inputs: dict[str, Tensor], model: Model) -> Source:
 
 
 def _perf_analyzer(path: Path, inputs: dict[str, Tensor], model: Model) -> Source:
-    try:
-        document = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"line {error.lineno} is not valid JSON ({error.msg})") from None
-    data = document.get("data") if isinstance(document, dict) else None
+    document = read_json(path)
+    data = {key.lower(): v for key, v in document.items()}.get("data") if isinstance(document, dict) else None
     steps: list[Any] = list(_flatten(data)) if isinstance(data, list) else [None]
     if not all(isinstance(step, dict) for step in steps):
         raise ValueError('it must look like {"data": [{"INPUT": [1, 2, 3]}, ...]}')
@@ -203,6 +212,8 @@ def _json_tensor(value: Any, tensor: Tensor) -> np.ndarray:
     if shape is None and array.ndim > 1:
         return array
     shape = [int(size) for size in shape or tensor.shape]
+    if any(size < 1 and size != -1 for size in shape):
+        raise ValueError(f"the shape of {tensor.name} is {shape}, but each size must be above 0")
     fixed = math.prod(size for size in shape if size != -1)
     if shape.count(-1) > 1 or (array.size % fixed if -1 in shape else array.size != fixed):
         raise ValueError(

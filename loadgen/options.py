@@ -1,6 +1,7 @@
 """The options of a measurement: one table serves the flags, the web form and the plans."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -16,7 +17,7 @@ SCENARIOS = OFFLINE, SERVER, SINGLE_STREAM, MULTI_STREAM = (
     "multi-stream",
 )
 MAX_BATCH_SIZE = 2**24
-MAX_QPS = 10_000_000
+MIN_QPS, MAX_QPS = 0.001, 10_000_000
 MAX_QUERIES = 500_000_000
 WEEK_S = 7 * 24 * 3600
 
@@ -41,7 +42,7 @@ class Options:
         several(whole(1, MAX_BATCH_SIZE)), "1,8,32", "samples in a query (default: the model's own)"
     )
     qps: float | None = _option(
-        positive(MAX_QPS), "RATE", "Server: offer this many queries/s (default: search)", only=SERVER
+        positive(MAX_QPS, MIN_QPS), "RATE", "Server: offer this many queries/s (default: search)", only=SERVER
     )
     latency_ms: float | dict[str, float] | None = _option(
         parsing.bound, "MS", "Server: the bound, or NAME=MS,... for a mix (default: the model's own)"
@@ -63,7 +64,7 @@ class Options:
         whole(1, 2**20), "N", "Offline: queries in flight (default: found)", only=OFFLINE
     )
     max_qps: float = _option(
-        positive(MAX_QPS), "RATE", "Server: the search goes no higher", float(MAX_QPS), only=SERVER
+        positive(MAX_QPS, MIN_QPS), "RATE", "Server: the search goes no higher", float(MAX_QPS), only=SERVER
     )
     offline_share: float | None = _option(
         positive(100), "0.5", "Server: offer this share of the Offline rate", only=SERVER, form=False
@@ -148,12 +149,15 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def parse_values(raw: Json, source: str | None = None) -> Json:
-    """Check and convert option values. `source` names the plan that they come from; None means flags."""
+def option_name(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def parse_values(raw: Json, place_of: Callable[[str], str] = flag) -> Json:
+    """Check and convert option values. `place_of` says where the user wrote a key."""
     values = {}
     for key, value in raw.items():
-        name = key.strip().lower().replace("-", "_")
-        where = f"{source}: {key}" if source else flag(name)
+        name, where = option_name(key), place_of(key)
         if name not in TRAITS:
             raise FleetmarkError(f"{where} is not an option.{did_you_mean(name, TRAITS)}")
         if name in values:

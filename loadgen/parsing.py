@@ -42,10 +42,14 @@ def _number(value: Any) -> float:
         raise ValueError(f"must be a finite number ({error})") from None
 
 
-def positive(most: float) -> Parser:
+def positive(most: float, least: float = 1e-6) -> Parser:
+    """`least` keeps what is divided by the value finite."""
+
     def parse(value: Any) -> float:
         if not 0 < (number := _number(value)) <= most:
             raise ValueError(f"must be above 0 and at most {most:,.0f}")
+        if number < least:
+            raise ValueError(f"must be at least {least:g}")
         return number
 
     return parse
@@ -57,6 +61,8 @@ def zero_or(parse: Parser) -> Parser:
 
 def whole(least: int, most: int) -> Parser:
     def parse(value: Any) -> int:
+        if re.fullmatch(r"0(?!00)\d\d", str(value)):  # what is left of 1,024 in a list
+            raise ValueError("must have no comma inside a number")
         number = int(value) if str(value).isdecimal() else _number(value)
         if number != int(number) or not least <= number <= most:
             raise ValueError(f"must be a whole number from {least} to {most:,}")

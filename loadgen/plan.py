@@ -1,20 +1,37 @@
 """Plans: TOML files of steps. A plan and the flags together give the steps of a run."""
 
+import base64
 import hashlib
 import json
 import os
+import re
 import sys
 import tomllib
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
-from itertools import product
+from functools import partial
+from itertools import islice, product
 from pathlib import Path
 
 from loadgen.errors import FleetmarkError, did_you_mean
-from loadgen.options import OFFLINE, SERVER, TRAITS, Json, Options, flag, parse_values
+from loadgen.options import (
+    MAX_QUERIES,
+    OFFLINE,
+    SERVER,
+    TRAITS,
+    Json,
+    Options,
+    flag,
+    option_name,
+    parse_values,
+)
 from loadgen.results import saved_points
 from loadgen.textfile import read_text
 
 MAX_PLAN_BYTES = 2**20
+MAX_STEPS = 1000
+_STEP_LINE = re.compile(r"^[ \t]*\[\[[ \t]*step[ \t]*\]\]", re.MULTILINE | re.IGNORECASE)
 # How `fleetmark run` hands steps to Locust: unlike a command line, other users cannot read it.
 STEPS_VARIABLE = "FLEETMARK_STEPS"
 _PATHS = ("arrivals", "input_data", "ca_cert", "client_cert", "client_key")
@@ -59,24 +76,52 @@ def find_plan(name: str) -> Path:
 
 def read_plan(path: Path) -> list[Json]:
     """Each [[step]] of a plan, over the options at its top. A plan without steps is one step."""
-    try:
-        plan = tomllib.loads(read_text(path, MAX_PLAN_BYTES))
-    except tomllib.TOMLDecodeError as error:
-        raise FleetmarkError(f"{path} is not valid TOML: {error}.") from None
-    if not plan:
-        raise FleetmarkError(f'{path} is empty. A plan holds options, such as model = "resnet50".')
-    tables: object = next((plan.pop(key) for key in list(plan) if key.lower() == "step"), [{}])
-    if not isinstance(tables, list) or not tables or not all(isinstance(table, dict) for table in tables):
+    text = read_text(path, MAX_PLAN_BYTES)
+    plan = _from_toml(path, text)
+    tables: object = plan.pop("step", [{}])
+    if (
+        not isinstance(tables, list)
+        or not tables
+        or not all(isinstance(table, dict) for table in tables)
+        or "steps" in map(option_name, plan)
+    ):
         raise FleetmarkError(
             f"{path}: each step must be a table that starts with [[step]], in double brackets."
         )
-    common = parse_values(plan, str(path))
+    if len(tables) > MAX_STEPS:
+        raise FleetmarkError(f"{path} has {len(tables):,} steps, and the limit is {MAX_STEPS:,}.")
+    starts = [0, *(match.start() for match in _STEP_LINE.finditer(text)), len(text)]
+
+    def place_of(number: int, key: str) -> str:
+        """tomllib keeps no positions, so the key is looked for in its step's text."""
+        setting = re.compile(rf"^[ \t]*[\"']?{re.escape(key)}[\"']?[ \t]*[=.]", re.MULTILINE)
+        if number + 1 < len(starts) and (found := setting.search(text, *starts[number : number + 2])):
+            return f"{path}, line {text.count(chr(10), 0, found.start()) + 1}: {key}"
+        return f"{path}, step {number}: {key}" if number else f"{path}: {key}"
+
+    common = parse_values(plan, partial(place_of, 0))
     steps = []
     for number, table in enumerate(tables, 1):
-        own = parse_values(table, f"{path}, step {number}")
+        own = parse_values(table, partial(place_of, number))
         steps.append(_over(common, own))
-        _check_belonging(own, {steps[-1].get("scenario")}, f"{path}, step {number}")
-    return [step | {name: str(path.parent / step[name]) for name in _PATHS if name in step} for step in steps]
+        _check_belonging(own, {steps[-1].get("scenario")}, partial(place_of, number))
+    return [
+        step | {name: str(path.parent / os.path.expanduser(step[name])) for name in _PATHS if name in step}
+        for step in steps
+    ]
+
+
+def _from_toml(path: Path, text: str) -> Json:
+    try:
+        plan = tomllib.loads(_STEP_LINE.sub("[[step]]", text))
+    except (ValueError, RecursionError) as error:
+        raise FleetmarkError(
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, a number takes a decimal "
+            "point, true and false are in lower case, and a title starts with #."
+        ) from None
+    if not plan:
+        raise FleetmarkError(f'{path} is empty. A plan holds options, such as model = "resnet50".')
+    return plan
 
 
 def make_steps(plan: str | None, flags: Json, scenario: str | None = None) -> list[Step]:
@@ -95,11 +140,15 @@ def make_steps(plan: str | None, flags: Json, scenario: str | None = None) -> li
         else:
             chosen += [(values | {"scenario": OFFLINE}, False), (values | {"scenario": SERVER}, True)]
     _check_belonging(flags, {values["scenario"] for values, _ in chosen})
-    steps = [
+    expanded = (
         Step(options, _name(number, options), optional)
         for number, (values, optional) in enumerate(chosen)
         for options in _expand(_checked(values))
-    ]
+    )
+    if len(steps := list(islice(expanded, MAX_STEPS + 1))) > MAX_STEPS:
+        raise FleetmarkError(
+            f"the models, variants and scenarios come to more than {MAX_STEPS:,} steps. Split the run."
+        )
     # A model's steps stand together, so that the embedded server loads each model once.
     order = list(dict.fromkeys(_served(step.options) for step in steps))
     return sorted(steps, key=lambda step: order.index(_served(step.options)))
@@ -119,11 +168,14 @@ def check_resumes(steps: list[Step], folder: Path, *, named: bool) -> None:
 
 
 def dump_steps(steps: list[Step]) -> str:
-    return json.dumps([asdict(step) | {"options": _given(step.options)} for step in steps])
+    """Compressed: Linux limits a variable to 128 KiB, and every step repeats the headers."""
+    text = json.dumps([asdict(step) | {"options": _given(step.options)} for step in steps])
+    return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
 def load_steps(text: str) -> list[Step]:
-    return [Step(**step | {"options": Options(**step["options"])}) for step in json.loads(text)]
+    steps = json.loads(zlib.decompress(base64.b64decode(text)))
+    return [Step(**step | {"options": Options(**step["options"])}) for step in steps]
 
 
 def _over(base: Json, override: Json) -> Json:
@@ -131,13 +183,13 @@ def _over(base: Json, override: Json) -> Json:
     return {name: value for name, value in base.items() if name not in replaced} | override
 
 
-def _check_belonging(values: Json, scenarios: set[str | None], source: str | None = None) -> None:
+def _check_belonging(values: Json, scenarios: set[str | None], place_of: Callable[[str], str] = flag) -> None:
     """Refuse an option that none of the scenarios would use."""
     for name in values if None not in scenarios else ():
         only = TRAITS[name].get("only")
         if only and only not in scenarios:
             raise FleetmarkError(
-                f"{f'{source}: {name}' if source else flag(name)} belongs to the {only} scenario, not to "
+                f"{place_of(name)} belongs to the {only} scenario, not to "
                 f"{' or '.join(sorted(map(str, scenarios)))}. Leave it out, or measure that scenario."
             )
 
@@ -156,6 +208,10 @@ def _checked(values: Json) -> Options:
     options = Options(**values)
     if options.qps and options.qps > options.max_qps:
         raise FleetmarkError(f"--qps is {options.qps:g}, above --max-qps ({options.max_qps:g}). Change one.")
+    if (queries := (options.qps or 0) * (options.duration or 0)) > MAX_QUERIES:
+        raise FleetmarkError(
+            f"--qps and --duration come to {queries:,.0f} queries, and a point holds at most {MAX_QUERIES:,}."
+        )
     if options.concurrency and options.concurrency > options.max_in_flight:
         raise FleetmarkError(
             f"--concurrency is {options.concurrency}, above --max-in-flight ({options.max_in_flight}). Raise that."
@@ -167,14 +223,14 @@ def _checked(values: Json) -> Options:
     return options
 
 
-def _expand(options: Options) -> list[Options]:
+def _expand(options: Options) -> Iterator[Options]:
     axes = {
         n: values for n in ("model", "runtime", "precision", "sweep_gpus") if (values := getattr(options, n))
     }
-    return [
+    return (
         replace(options, **{name: [value] for name, value in zip(axes, values, strict=True)})  # type: ignore[arg-type]
         for values in product(*axes.values())
-    ]
+    )
 
 
 def _served(options: Options) -> str:

@@ -10,13 +10,13 @@ from tritonclient.utils import triton_to_np_dtype
 from loadgen import inputs
 from loadgen.access import Access, load_access
 from loadgen.address import Address, parse_url
-from loadgen.arrivals import read_arrivals
+from loadgen.arrival_file import read_arrivals
 from loadgen.control import Control, Json
 from loadgen.errors import FleetmarkError, did_you_mean
 from loadgen.input_data import load_samples
 from loadgen.job import Job, Target, Tensor
 from loadgen.model import Model, choose_model, describe, inputs_to_generate
-from loadgen.options import MAX_QUERIES, MULTI_STREAM, OFFLINE, SERVER, Options
+from loadgen.options import MULTI_STREAM, OFFLINE, SERVER, WEEK_S, Options
 from loadgen.percentiles import queries_needed
 from loadgen.telemetry import metrics_addresses
 from loadgen.verdict import Bound
@@ -213,10 +213,10 @@ def _check_sizes(subject: Subject) -> None:
             f"{subject.address} does not offer {options.shared_memory} shared memory. Triton does when started "
             "with --allow-client-shm=true. Or leave out --shared-memory."
         )
-    queries = (options.qps or 0) * (options.duration or 0)
-    if queries > MAX_QUERIES:
+    if options.qps and (days := _fewest_queries(subject) / options.qps / 86_400) > WEEK_S / 86_400:
         raise FleetmarkError(
-            f"--qps and --duration come to {queries:,.0f} queries, and a point holds at most {MAX_QUERIES:,}."
+            f"at --qps {options.qps:g}, the {_fewest_queries(subject):,} queries of a point take {days:,.0f} days, "
+            "and the limit is a week. Raise --qps."
         )
     searching = options.scenario == SERVER and not (options.qps or options.offline_share or options.arrivals)
     if searching and options.duration:
@@ -226,6 +226,15 @@ def _check_sizes(subject: Subject) -> None:
                 f"a probe needs {needed:,} queries to prove its percentile, and --duration {options.duration:g} "
                 f"at --max-qps {options.max_qps:g} has fewer. Raise one of them."
             )
+
+
+def _fewest_queries(subject: Subject) -> int:
+    """What a Server point must send, at whatever rate."""
+    if subject.arrivals is not None:
+        return len(subject.arrivals)
+    options = subject.options
+    proofs = [] if options.duration else [queries_needed(0, bound.percentile) for bound in subject.bounds]
+    return max([(options.min_samples or 0) // min(subject.batch_sizes), *proofs])
 
 
 def _sample_bytes(target: Target) -> int:

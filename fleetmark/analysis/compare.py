@@ -7,12 +7,12 @@ from fleetmark.analysis import efficiency
 from fleetmark.analysis.runs import Run
 from fleetmark.analysis.scores import FASTER, MISSING, NEW, NOISE, SLOWER, Score, is_noise, scores, speedup
 from fleetmark.analysis.series import Setup, grouped, measurements
-from fleetmark.analysis.sheet import words
 from fleetmark.kernels import comparison as kernels
 from fleetmark.kernels.saved import kernels_in
 from loadgen.errors import FleetmarkError, did_you_mean
 from loadgen.options import SERVER
 from loadgen.results import Json
+from loadgen.textfile import words
 from loadgen.verdict import INVALID, VALID
 
 # What must match for a speed-up to mean anything, by the name that the user sees.

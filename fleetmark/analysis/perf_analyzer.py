@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from fleetmark.analysis.sheet import Sheet, rows_of, words
+from fleetmark.analysis.sheet import Sheet
 from loadgen.errors import FleetmarkError
 from loadgen.options import OFFLINE, SERVER
 from loadgen.results import Json
-from loadgen.textfile import Row
+from loadgen.textfile import Row, read_rows, words
 from loadgen.verdict import INVALID, VALID
 
 NAME = "perf_analyzer"
@@ -28,7 +28,7 @@ SERVER_TIMES = {
 
 def read_points(path: Path, batch_size: int | None) -> list[Json] | None:
     """A point for each row, in order of load, or None when the file is something else."""
-    rows = rows_of(path)
+    rows = list(read_rows(path))
     # The semicolons inside --collect-metrics' cells can pass for the delimiter.
     rejoined = (Row(row.line, ";".join(row.cells).split(",")) for row in rows)
     sheet = Sheet.below(path, rows, _is_header) or Sheet.below(path, list(rejoined), _is_header)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from fleetmark.kernels.rows import SECTION as KERNELS
+from loadgen.options import SCENARIOS
 from loadgen.results import Json
 
 # A shape is a type, a dict of shapes, or a list holding the shape of its items.
@@ -107,6 +108,7 @@ EXPECTED = {
     dict: "an object",
     list: "a list",
 }
+KEYWORDS = ("scenario", "verdict", "device")
 LARGEST = 2**63
 
 
@@ -117,6 +119,12 @@ def complete(summary: Json) -> Json:
         where = f"points[{number}]"
         point["point"] = number  # stays its name when other points are filtered out
         _require(point, ("model", "scenario", "verdict"), where)
+        for entry in (point, *point["search"]["probes"]):  # a person may have edited these
+            entry |= {key: entry[key].strip().lower() for key in KEYWORDS if isinstance(entry.get(key), str)}
+        if (scenario := point["scenario"]) not in SCENARIOS:
+            raise ValueError(
+                f"{where}.scenario is {scenario!r:.60}, but must be one of {', '.join(SCENARIOS)}"
+            )
         if point["estimate_ms"] is not None:
             _require(point, ("percentile",), where)
         for part in point["mix"]:

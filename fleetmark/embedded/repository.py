@@ -52,7 +52,11 @@ def read_config(repo: Path, name: str) -> Config:
     except (text_format.ParseError, OSError, UnicodeError) as error:
         raise FleetmarkError(f"cannot read {path}: {error}") from error
     config = json_format.MessageToDict(message, preserving_proto_field_name=True)
-    config.setdefault("name", name)
+    # Triton would refuse it too, but folders are made under this name before Triton sees it.
+    if config.setdefault("name", name) != name:
+        raise FleetmarkError(
+            f"{path} gives the name {config['name']!r}, but must give its folder's, or none."
+        )
     if "backend" not in config and "ensemble_scheduling" not in config:
         if platform := config.get("platform"):
             config["backend"] = BACKEND_OF_PLATFORM.get(platform, platform)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fleetmark.analysis.runs import Run
-from fleetmark.analysis.sheet import words
 from fleetmark.kernels.problems import Copy, Matrix
 from fleetmark.kernels.rows import OK
 from loadgen.results import Json
+from loadgen.textfile import words
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from pathlib import Path
 
-from fleetmark.analysis.sheet import Sheet, column_of, rows_of, words
+from fleetmark.analysis.sheet import Sheet, column_of
 from fleetmark.sizing.dates import timestamp
 from fleetmark.sizing.options import Options
 from loadgen.errors import FleetmarkError
-from loadgen.textfile import Row, parse_number
+from loadgen.textfile import Row, parse_number, read_rows, words
 
 HOURS_A_MONTH = 730
 HOURS_IN: dict[str, float] = {
@@ -88,7 +88,7 @@ def _from_flag(text: str, day: date | None) -> Price:
 
 
 def _from_file(path: Path, day: date | None) -> list[Price]:
-    sheet = Sheet.below(path, rows_of(path), lambda cells: None not in _columns(cells)[:2])
+    sheet = Sheet.below(path, list(read_rows(path)), lambda cells: None not in _columns(cells)[:2])
     if sheet is None or not sheet.rows:
         raise FleetmarkError(
             f"{path} needs a header such as `gpu,price_per_hour,date`, and a row for each GPU."

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from fleetmark.analysis.sheet import Sheet, column_of, rows_of, words
+from fleetmark.analysis.sheet import Sheet, column_of
 from fleetmark.sizing.dates import seconds_of_day, timestamp
 from loadgen.errors import FleetmarkError
-from loadgen.textfile import Row, parse_number
+from loadgen.textfile import Row, parse_number, read_rows, words
 
 DAY_S = 86_400
 SECONDS_IN = {
@@ -59,7 +59,7 @@ def read_traffic(path: Path) -> list[Step]:
 
 
 def _sheet(path: Path) -> Sheet:
-    rows = rows_of(path)
+    rows = list(read_rows(path))
     first = next((n for n, row in enumerate(rows) if _is_data(row.cells)), None)
     if first is None:
         raise FleetmarkError(f"{path} has no rows of time and rate. A row looks like `09:00,1200`.")

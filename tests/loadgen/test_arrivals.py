@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from loadgen import arrivals
+from loadgen.arrival_file import read_arrivals
 from loadgen.errors import FleetmarkError
 from loadgen.worker import split
 
@@ -53,11 +54,18 @@ def test_the_workers_shares_are_exactly_one_schedule(workers, seed, queries, chu
         b"Time (ms)\n0\n500\n2250\n",
         b"2026-01-31T23:59:59Z\n2026-01-31 23:59:59.5+00:00\n2026-02-01T01:00:01.25+01:00\n",
         "time\n10\n10.5\n12.25\n".encode("utf-16"),
+        b"bytes,Timestamp\n7,10\n9,10.5\n8,12.25\n",
+        b"response time,arrival\n7,10\n9,10.5\n8,12.25\n",
+        b"time_ms;path\n0;/a\n500,0;/b\n2.250;/c\n",
+        b"time;path\n0,125;/a\n0,625;/b\n2,375;/c\n",
+        b"Time in milliseconds\n0\n500\nTime in milliseconds\n2250\n",
+        "Zeit (\u00b5s)\n0\n500000\n2250000\n".encode("cp1252"),
+        b"# exported at noon\ntime_s\n46356\n46356.5\n46358.25\n",
     ],
 )
 def test_arrival_files_as_people_save_them(tmp_path, content):
     (tmp_path / "times.csv").write_bytes(content)
-    assert arrivals.read_arrivals(tmp_path / "times.csv").tolist() == [0, 500_000_000, 2_250_000_000]
+    assert read_arrivals(tmp_path / "times.csv").tolist() == [0, 500_000_000, 2_250_000_000]
 
 
 @pytest.mark.parametrize(
@@ -72,9 +80,13 @@ def test_arrival_files_as_people_save_them(tmp_path, content):
         ("01/02/2026 10:00\n", "line 1: .* ISO 8601"),
         ("5\n5\n", "at least two different arrival times"),
         ("1767225600000\n1767229200000\n", "time_ms"),
+        ("NaN\n1\n2\n", "line 1: 'NaN' is not a finite number"),
+        ("time,path\n1,/a\n#DIV/0!,/b\n2,/c\n", "line 3: '#DIV/0!' is not a number"),
+        ("time;path\n0;/a\n1.250;/b\n", "line 3: '1.250' could mean 1250"),
+        ("time\n46356.375\n46356.376\n", "a spreadsheet's date"),
     ],
 )
 def test_a_bad_arrival_file_is_refused_with_line_and_cause(tmp_path, content, words):
     (tmp_path / "times.csv").write_text(content)
     with pytest.raises(FleetmarkError, match=words):
-        arrivals.read_arrivals(tmp_path / "times.csv")
+        read_arrivals(tmp_path / "times.csv")

@@ -77,6 +77,7 @@ def test_impossible_numbers_are_refused(name, value):
         ({"percentile": "0.99"}, r"Did you mean 99\?"),
         ({"scenario": "ofline"}, r"Did you mean offline\?"),
         ({"qps": "1,000"}, "could mean 1000 or 1.000"),
+        ({"batch_sizes": "512,1,024"}, "no comma inside a number"),
         ({"mix": "a=1,a=2"}, "each name once"),
         ({"shape": "3,224,224"}, "must look like input:3,224,224"),
         ({"header": "Key: hunter2\r\nBad"}, "printable ASCII"),
@@ -135,13 +136,22 @@ def test_without_a_scenario_a_rate_means_server_and_nothing_means_both():
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("[[step]]\nduraton = 5", r"plan.toml, step 1: duraton is not an option. Did you mean duration\?"),
-        ("percentile = 0.99", r"plan.toml: percentile is 0.99, but must be .* Did you mean 99\?"),
+        ("[[step]]\nduraton = 5", r"plan.toml, line 2: duraton is not an option. Did you mean duration\?"),
+        ("percentile = 0.99", r"plan.toml, line 1: percentile is 0.99, but must be .* Did you mean 99\?"),
         ("# nothing", "is empty"),
         ("duration = 1,5", "not valid TOML: .*line 1"),
         ("[step]\nqps = 1", "double brackets"),
-        ("[[step]]\nscenario = 'offline'\nqps = 1", "step 1: qps belongs to the server scenario"),
+        ("[[step]]\nscenario = 'offline'\nqps = 1", "line 3: qps belongs to the server scenario"),
         ("qps = 1\noffline_share = 0.5", "cannot go together"),
+        ("qps = 1\n[[step]]\nqps = 2\n\n[[Step]]\nqps = 0", "line 6: qps is 0"),
+        ("step = [{qps = 0}]", "step 1: qps is 0"),
+        ("[[steps]]\nqps = 1", "starts with ..step"),
+        ("qps = 1\nQPS = 2", "line 2: QPS is given twice"),
+        ("input_data = ''", "must not be empty"),
+        pytest.param("qps = " + "[" * 5000, "not valid TOML", id="deep"),
+        pytest.param("[[step]]\n" * 1001, "1,001 steps", id="long"),
+        pytest.param(f"model = {list(range(600))}", "more than 1,000 steps", id="wide"),
+        ("qps = 1e6\nduration = 501", "at most 500,000,000"),
     ],
 )
 def test_a_bad_plan_is_refused_with_its_place(plan, text, words):
