@@ -48,7 +48,9 @@ def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Satur
                 return None
         return records.qps
 
-    saturation = find_saturation(rate_at, bench.options.max_in_flight)
+    # A GPU's rate can stand still over a few batch sizes and then rise again, so two full batches are tried.
+    full_batch = max((model.max_batch_size or 0) * (model.device == "gpu") for model in bench.subject.models)
+    saturation = find_saturation(rate_at, bench.options.max_in_flight, 2 * full_batch // bench.batch_size)
     if saturation.capped:
         limit = f"--max-in-flight ({bench.options.max_in_flight:,})"
         return saturation, [
