@@ -85,11 +85,8 @@ class GpuClient:
 
 def _check_indices(spec: Mapping[str, Any], values: np.ndarray) -> None:
     """An index outside its table would end the worker's use of the GPU, and so fail every later query."""
-    if (
-        values.dtype.kind == "i"
-        and spec["high"] is not None
-        and (values.min() < 0 or values.max() > spec["high"])
-    ):
+    is_index = values.dtype.kind == "i" and spec["high"] is not None
+    if is_index and values.view(f"u{values.itemsize}").max() > spec["high"]:  # A negative one reads as huge.
         raise ValueError(
             f"{spec['name']} holds {values.min()} to {values.max()}, but must be from 0 to {spec['high']}"
         )

@@ -86,6 +86,8 @@ def test_a_token_outside_the_vocabulary_never_reaches_the_gpu(exported, tmp_path
     ones = np.ones((1, 8), np.int32)
     with pytest.raises(ValueError, match="input_ids holds 100 to 100, but must be from 0 to 99"):
         client.run({"input_ids": [100 * ones], "input_mask": [ones], "segment_ids": [ones]})
+    with pytest.raises(ValueError, match="input_ids holds -1 to -1"):
+        client.run({"input_ids": [-ones], "input_mask": [ones], "segment_ids": [ones]})
     assert len(client.run({"input_ids": [99 * ones], "input_mask": [0 * ones], "segment_ids": [ones]})) == 2
 
 
