@@ -2,11 +2,13 @@
 
 import math
 import sys
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from loadgen import point, status
+from loadgen.control import Refused, Unreachable
 from loadgen.errors import FleetmarkError
 from loadgen.job import WORKER_LOST, Generator, Json, Load, Outcome, Report, Target
 from loadgen.results import ResultsWriter
@@ -67,7 +69,9 @@ class Bench:
 
     def unrecorded(self, load: Load) -> Outcome:
         outcome = self._generator.run(load)
-        if outcome.stopped and outcome.stopped.stopped == WORKER_LOST:
+        lost_worker = outcome.stopped and outcome.stopped.stopped == WORKER_LOST
+        # On a frozen server, each further step of the point would sit out the queries' timeout again.
+        if lost_worker or (outcome.records.unanswered and self._server_is_silent()):
             raise PointFailed(outcome)
         return outcome
 
@@ -87,6 +91,15 @@ class Bench:
     def failed_point(self, outcome: Outcome) -> Json:
         _, reasons = judge_closed_loop(outcome, saturating=False, problems=[])
         return self.point(self._figures(outcome, Telemetry(), None), (INVALID, reasons))
+
+    def _server_is_silent(self) -> bool:
+        try:
+            for server in self.subject.servers:
+                with suppress(Refused):
+                    server.server()
+        except Unreachable:
+            return True
+        return False
 
     def _figures(self, outcome: Outcome, telemetry: Telemetry, load: Load | None) -> Json:
         offered_qps = load.qps if load else None

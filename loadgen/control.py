@@ -2,8 +2,12 @@
 
 import json
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http.client import HTTPException
 from typing import Any
+
+import gevent
 
 from loadgen import status
 from loadgen.access import Access
@@ -12,12 +16,17 @@ from loadgen.errors import FleetmarkError
 from loadgen.job import Json
 from loadgen.textfile import printable
 
-TIMEOUT_S = 15.0
+TIMEOUT_S = 10.0
+BRIEF_TIMEOUT_S = 3.0  # for calls that a run can do without, which a frozen server would make it sit out
 LOAD_TIMEOUT_S = 3600.0  # loading a model may compile it
 
 
 class Unreachable(FleetmarkError):
     """No answer came."""
+
+    def __init__(self, message: str, cause: str) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class Refused(FleetmarkError):
@@ -57,7 +66,8 @@ class Control:
         return config.get("config", config)
 
     def statistics(self, name: str, version: str = "") -> list[Json]:
-        return self._json("get_inference_statistics", name, version).get("model_stats", [])
+        statistics = self._json("get_inference_statistics", name, version, timeout_s=BRIEF_TIMEOUT_S)
+        return statistics.get("model_stats", [])
 
     def load(self, name: str, config: Json | None = None) -> None:
         """Load or reload a model. `config` replaces its config.pbtxt until the next load."""
@@ -66,6 +76,11 @@ class Control:
 
     def unload(self, name: str) -> None:
         self._call("unload_model", name)
+
+    def regions(self, kind: str) -> list[str]:
+        """Name the regions of `system` or `cuda` memory that any client has registered."""
+        found = self._json(f"get_{kind}_shared_memory_status")
+        return list(found.get("regions", ())) if isinstance(found, dict) else [each["name"] for each in found]
 
     def register_system_memory(self, region: str, key: str, size_bytes: int) -> None:
         self._call("register_system_shared_memory", region, key, size_bytes)
@@ -76,26 +91,26 @@ class Control:
     def unregister_memory(self, kind: str, region: str) -> None:
         if not region:
             raise ValueError("an empty name would unregister every client's regions")
-        self._call(f"unregister_{kind}_shared_memory", region)
+        self._call(f"unregister_{kind}_shared_memory", region, timeout_s=BRIEF_TIMEOUT_S)
 
-    def _json(self, method: str, *args: Any) -> Any:
+    def _json(self, method: str, *args: Any, timeout_s: float | None = None) -> Any:
         as_json = {"as_json": True} if self.address.protocol == "grpc" else {}
-        answer = self._call(method, *args, **as_json)
+        answer = self._call(method, *args, timeout_s=timeout_s, **as_json)
         if not isinstance(answer, dict | list):
             raise self._unreachable("its answer is not that of an inference server")
         return answer
 
-    def _call(self, method: str, *args: Any, timeout_s: float = TIMEOUT_S, **kwargs: Any) -> Any:
+    def _call(self, method: str, *args: Any, timeout_s: float | None = None, **kwargs: Any) -> Any:
         from tritonclient.utils import InferenceServerException
 
-        headers = dict(self._access.headers)
+        headers, timeout_s = dict(self._access.headers), timeout_s or TIMEOUT_S
         try:
             # A client for each call: a kept connection would go stale during a long measurement.
             if self.address.protocol == "grpc":
                 with self._grpc_client() as client:
                     headers = {name.lower(): value for name, value in headers.items()}
                     return getattr(client, method)(*args, headers=headers, client_timeout=timeout_s, **kwargs)
-            with self._http_client(timeout_s) as client:
+            with _quiet_interrupts(), self._http_client(timeout_s) as client:
                 return getattr(client, method)(*args, headers=headers, **kwargs)
         except InferenceServerException as error:
             raise self._refused(str(error.status()), error.debug_details(), error.message()) from None
@@ -110,7 +125,7 @@ class Control:
         address = self.address
         return InferenceServerClient(
             address.authority + address.prefix,
-            connection_timeout=TIMEOUT_S,
+            connection_timeout=min(timeout_s, TIMEOUT_S),
             network_timeout=timeout_s,
             ssl=address.tls,
             ssl_context_factory=(lambda **_: self._access.tls_context()) if address.tls else None,
@@ -131,8 +146,10 @@ class Control:
     def _refused(self, code: str, body: str | None, message: str) -> FleetmarkError:
         grpc_name = code.removeprefix("StatusCode.")
         if grpc_name in status.GRPC_STATUSES:
-            if grpc_name == "DEADLINE_EXCEEDED" or "failed to connect" in message or "resolv" in message:
-                return self._unreachable(message)
+            if grpc_name == "DEADLINE_EXCEEDED":
+                return self._unreachable("timed out")
+            if "failed to connect" in message or "resolv" in message:
+                return self._unreachable("Connection refused" if "Connection refused" in message else message)
             number = status.GRPC + list(status.GRPC_STATUSES).index(grpc_name)
         else:
             number = int(code) if code.isdigit() else status.MALFORMED
@@ -156,4 +173,17 @@ class Control:
                 f"Triton's other port is {other}://HOST:{TRITON_PORTS[other]}."
             )
         cause = printable(self._access.redact(cause))[:300]
-        return Unreachable(f"no inference server answers at {address} ({cause}). {fix}")
+        return Unreachable(f"no inference server answers at {address} ({cause}). {fix}", cause)
+
+
+@contextmanager
+def _quiet_interrupts() -> Iterator[None]:
+    """The HTTP client waits in gevent's hub, which prints what a signal raises there before it passes it on."""
+    hub = gevent.get_hub()
+    stream = hub.exception_stream
+    if gevent.getcurrent().parent is None:  # not in Locust, where the hub prints other greenlets' errors too
+        hub.exception_stream = None
+    try:
+        yield
+    finally:
+        hub.exception_stream = stream

@@ -1,5 +1,6 @@
 """The one error that users are meant to see, and the exit statuses."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -11,6 +12,13 @@ EXIT_INTERRUPTED = 130
 
 class FleetmarkError(Exception):
     """Nothing could be done. The message gives the value, what was expected and the fix."""
+
+
+def cannot_write(what: object, error: OSError, elsewhere: str) -> FleetmarkError:
+    """`elsewhere` says how to name another place, as in "choose another --out"."""
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    fix = f"Free some space, or {elsewhere}" if full else elsewhere[0].upper() + elsewhere[1:]
+    return FleetmarkError(f"cannot write {what}: {error.strerror or error}. {fix}.")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.lib import format as npy
+from numpy.lib.format import open_memmap
 
 from loadgen.errors import FleetmarkError
-from loadgen.status import OK
+from loadgen.status import OK, UNANSWERED
 
 COLUMNS = {"due": "<i8", "sent": "<i8", "done": "<i8", "status": "<u2", "model": "u1", "worker": "<u2"}
 
@@ -28,6 +30,10 @@ class Records:
     @property
     def errors(self) -> int:
         return int(np.count_nonzero(self.status))
+
+    @property
+    def unanswered(self) -> int:
+        return sum(int(np.count_nonzero(self.status == code)) for code in UNANSWERED)
 
     @property
     def duration_s(self) -> float:
@@ -58,15 +64,24 @@ class Records:
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for name in COLUMNS:
-            np.save(folder / f"{name}.npy", getattr(self, name), allow_pickle=False)
+            column = np.ascontiguousarray(getattr(self, name))
+            # np.save would report a full disk only as a count of bytes.
+            with (folder / f"{name}.npy").open("wb") as file:
+                npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(column))
+                file.write(column.data)
 
     @classmethod
     def load(cls, folder: Path) -> "Records":
-        """Map the columns into memory without reading them."""
+        """Map the columns into memory without reading them. Nothing is unpickled."""
         try:
-            columns = {n: np.load(folder / f"{n}.npy", mmap_mode="r", allow_pickle=False) for n in COLUMNS}
+            columns = {n: open_memmap(folder / f"{n}.npy", "r") for n in COLUMNS}
         except (OSError, ValueError, EOFError) as error:
             raise FleetmarkError(f"cannot read the records in {folder}: {error}") from None
+        for name, column in columns.items():
+            if column.ndim != 1 or column.dtype.kind not in "iu":
+                raise FleetmarkError(
+                    f"the records in {folder} are damaged: {name} is not a column of integers."
+                )
         if len({column.shape for column in columns.values()}) > 1:
             raise FleetmarkError(f"the records in {folder} are damaged: their columns differ in length.")
         return cls(**columns)

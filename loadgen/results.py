@@ -5,20 +5,22 @@ import fcntl
 import json
 import os
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
 from loadgen import __version__
-from loadgen.errors import EXIT_INVALID, EXIT_NOTHING_DONE, EXIT_VALID, FleetmarkError
+from loadgen.errors import EXIT_INVALID, EXIT_NOTHING_DONE, EXIT_VALID, FleetmarkError, cannot_write
 from loadgen.job import WORKER_LOST, Json
 from loadgen.records import Records
-from loadgen.textfile import read_text
+from loadgen.textfile import printable, read_json
 
 FORMAT_VERSION = 1
 SUMMARY = "summary.json"
+PARTIAL = f".{SUMMARY}.partial"
 DEFAULT_PARENT = Path("results")
 SYSTEM_KEYS = (
     "gpu_name",
@@ -39,10 +41,7 @@ def read_summary(path: Path) -> Json:
     file = path / SUMMARY if path.is_dir() else path
     if not file.exists():
         raise FleetmarkError(f"there are no results at {path}. Name a folder that holds a {SUMMARY}.")
-    try:
-        summary = json.loads(read_text(file))
-    except json.JSONDecodeError as error:
-        raise FleetmarkError(f"{file}, line {error.lineno}: this is not valid JSON ({error.msg}).") from None
+    summary = read_json(file)
     version = summary.get("format_version") if isinstance(summary, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise FleetmarkError(
@@ -63,7 +62,7 @@ def load_records(folder: Path, entry: Json) -> Records | None:
     """The records of a point or probe, or None when only the summary was kept."""
     if not entry.get("records"):
         return None
-    path = (folder / entry["records"]).resolve()
+    path = (folder / printable(entry["records"])).resolve()
     if not path.is_relative_to(folder.resolve()):
         raise FleetmarkError(f"{folder / SUMMARY} names records outside its folder: {entry['records']!r}.")
     return Records.load(path) if path.is_dir() else None
@@ -88,10 +87,12 @@ def exit_status(points: list[Json]) -> int:
 def choose_folder(out: str | None, resume: bool = False) -> Path:
     """Create a folder for a new run, or with `resume` find the run to finish. No earlier run is overwritten."""
     if resume and out is None:
-        runs = list(DEFAULT_PARENT.glob(f"*/{SUMMARY}"))
-        if not runs:
-            raise FleetmarkError(f"--resume found no run in {DEFAULT_PARENT}/. Name its folder with --out.")
-        return max(runs, key=lambda file: file.stat().st_mtime).parent
+        if runs := list(DEFAULT_PARENT.glob(f"*/{SUMMARY}")):
+            newest = max(runs, key=lambda file: file.stat().st_mtime).parent
+            print(f"Resuming {newest}", file=sys.stderr)
+            return newest
+        # A run that was stopped before its first point has left nothing.
+        print(f"No run in {DEFAULT_PARENT}/ has a finished point, so this one starts anew.", file=sys.stderr)
     if out is not None and not resume and (Path(out) / SUMMARY).exists():
         raise FleetmarkError(
             f"{out} already holds a run, which is never overwritten. "
@@ -116,31 +117,35 @@ def remove_if_empty(folder: Path) -> None:
             folder.rmdir()
 
 
-class ResultsWriter:
-    """Adds to a results folder, which it holds locked until `close`."""
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of a results folder."""
+    with _writing(folder):
+        descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise FleetmarkError(f"another run is writing to {folder}. Choose another --out.") from None
+    except OSError:
+        pass  # some network file systems have no locks
+    try:
+        yield
+    finally:
+        os.close(descriptor)
 
-    def __init__(self, folder: Path) -> None:
+
+class ResultsWriter:
+    """Adds to a results folder. It holds that locked until `close`, unless `lock` says that the caller does."""
+
+    def __init__(self, folder: Path, lock: bool = True) -> None:
         self.folder = folder
         self._unclaimed: list[Path] = []
-        with _writing(folder):
-            self._lock = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._lock)
-            raise FleetmarkError(f"another run is writing to {folder}. Choose another --out.") from None
-        except OSError:
-            pass  # some network file systems have no locks
-        self.summary: Json = (
-            read_summary(folder)
-            if (folder / SUMMARY).exists()
-            else {
-                "format_version": FORMAT_VERSION,
-                "created": datetime.now(UTC).isoformat(timespec="seconds"),
-                "system": dict.fromkeys(SYSTEM_KEYS) | {"fleetmark_version": __version__},
-                "points": [],
-            }
-        )
+        with ExitStack() as stack:
+            if lock:
+                stack.enter_context(locked(folder))
+            self.summary = read_summary(folder) if (folder / SUMMARY).exists() else _empty_summary()
+            self._unlock = stack.pop_all().close
 
     def save_records(self, records: Records) -> str:
         """Store the records of the point being measured, and return the value for its `records` key."""
@@ -154,27 +159,38 @@ class ResultsWriter:
     def add_point(self, point: Json) -> None:
         """Add a point, in place of an earlier attempt at it."""
         points = self.summary["points"]
-        points[:] = [
-            earlier for earlier in points if "key" not in point or earlier.get("key") != point["key"]
-        ] + [point]
-        self.save()
+        others = [earlier for earlier in points if "key" not in point or earlier.get("key") != point["key"]]
+        self._write(self.summary | {"points": [*others, point]})
+        points[:] = [*others, point]  # only now, so that no point is shown which a full disk has lost
         self._unclaimed.clear()
 
     def save(self) -> None:
-        partial = self.folder / f".{SUMMARY}.partial"
-        with _writing(self.folder):
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(json.dumps(self.summary, indent=2, allow_nan=False) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.folder / SUMMARY)
+        self._write(self.summary)
 
     def close(self) -> None:
         for folder in self._unclaimed:  # probes of a point that was never finished
             shutil.rmtree(folder, ignore_errors=True)
         with suppress(OSError):
+            (self.folder / PARTIAL).unlink(missing_ok=True)
             (self.folder / "records").rmdir()
-        os.close(self._lock)
+        self._unlock()
+
+    def _write(self, summary: Json) -> None:
+        with _writing(self.folder):
+            with (self.folder / PARTIAL).open("w", encoding="utf-8") as file:
+                file.write(json.dumps(summary, indent=2, allow_nan=False) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            (self.folder / PARTIAL).replace(self.folder / SUMMARY)
+
+
+def _empty_summary() -> Json:
+    return {
+        "format_version": FORMAT_VERSION,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "system": dict.fromkeys(SYSTEM_KEYS) | {"fleetmark_version": __version__},
+        "points": [],
+    }
 
 
 def _new_subfolder(parent: Path, name: str) -> Path:
@@ -191,6 +207,4 @@ def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise FleetmarkError(
-            f"cannot write results to {folder}: {error.strerror or error}. Free space or choose another --out."
-        ) from None
+        raise cannot_write(f"results to {folder}", error, "choose another --out") from None

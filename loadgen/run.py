@@ -1,14 +1,18 @@
 """A run: every point of every step in turn, saved as it finishes."""
 
+from itertools import product
+
 from loadgen import point
 from loadgen.bench import Bench, PointFailed, progress
 from loadgen.closed_loop import measure_offline, measure_stream
+from loadgen.control import Refused, Unreachable
 from loadgen.errors import FleetmarkError
 from loadgen.job import Generator, Json, WorkerLost
 from loadgen.open_loop import measure_server
 from loadgen.options import OFFLINE, SERVER
 from loadgen.plan import Step
-from loadgen.results import ResultsWriter, finished_keys
+from loadgen.records import Records
+from loadgen.results import ResultsWriter, finished_keys, load_records
 from loadgen.subject import NoBound, Subject, find_subject
 from loadgen.textfile import printable
 from loadgen.verdict import INVALID
@@ -64,10 +68,28 @@ def run_steps(checked: list[tuple[Step, Subject]], generator: Generator, writer:
         writer.add_point(measured)
         progress(f"  {measured['verdict']}: {measured['qps']:,.1f} queries/s")
         if measured["errors"] and number < len(todo):
-            if measured["errors"] == measured["queries"] and "timed out" in measured["reasons"][0]:
-                raise FleetmarkError("the server answers no query. When it does, --resume finishes the run.")
-            for server in subject.servers:
-                server.server()  # ends the run, with the cause, if the server has gone
+            _require_serving(subject, load_records(writer.folder, measured))
+
+
+def _require_serving(subject: Subject, records: Records | None) -> None:
+    """After failed queries: end the run unless the next point can fare better."""
+    resume = "the same command with --resume finishes the run."
+    for server, target in product(subject.servers, subject.targets):
+        try:
+            server.metadata(target.model, target.version)
+        except Unreachable as error:
+            raise FleetmarkError(
+                f"the server at {server.address} has stopped answering ({error.cause}). When it is back, {resume}"
+            ) from None
+        except Refused as error:
+            raise FleetmarkError(
+                f"{printable(target.model)} is no longer served: {error} If the server was restarted, wait until "
+                f"the model is loaded, and {resume}"
+            ) from None
+    if records and records.unanswered == len(records):
+        raise FleetmarkError(
+            f"the server answers no query in time. When it does, or with a longer --timeout, {resume}"
+        )
 
 
 def _measure(bench: Bench, earlier: list[Json]) -> Json:

@@ -8,6 +8,7 @@ MALFORMED = 4
 ABANDONED = 5
 # 100 to 599 are HTTP statuses. A gRPC status is stored as GRPC plus its code.
 GRPC = 1000
+UNANSWERED = (TIMED_OUT, NOT_CONNECTED, ABANDONED)  # nothing at all came back
 
 _OWN_NAMES = {
     TIMED_OUT: "timed out",
@@ -39,7 +40,7 @@ GRPC_STATUSES = {
 _GRPC_NAMES = dict(enumerate(GRPC_STATUSES, GRPC))
 
 _ADVICE = {
-    TIMED_OUT: "The server is stalled or overloaded; if it is only slow, raise --timeout.",
+    TIMED_OUT: "The server is stalled, overloaded or out of open files; if it is only slow, raise --timeout.",
     NOT_CONNECTED: "Check that the server is still running.",
     DROPPED: "The server or a proxy closed the connection before answering; see its log.",
     401: "The server wants credentials: pass them with --header 'Authorization: ...'.",
@@ -79,5 +80,9 @@ def explain(status: int, message: str = "") -> str:
     quoted = f" ({message})" if message else ""
     if "out of memory" in message.lower():
         return f"{name(status)}{quoted}. This batch size does not fit in the server's memory."
+    if "unable to find shared memory region" in message.lower():
+        return f"{name(status)}{quoted}. The server has lost this run's regions, as it does when restarted."
+    if "shared memory pool" in message.lower():
+        return f"{name(status)}{quoted}. The server's /dev/shm is full: enlarge it, or lower --batch-sizes."
     too_large = is_about_size(status, message)  # gRPC has one status for both quotas and sizes
     return f"{name(status)}{quoted}. {_ADVICE.get(413 if too_large else as_http(status), '')}".rstrip()

@@ -107,15 +107,15 @@ class Observer:
                 delta, telemetry.replicas = ours[0]
                 telemetry.figures |= _counter_figures(delta)
                 break
-        else:
-            if deltas:
-                telemetry.note = (
-                    "The server's counters did not grow by this run's queries, so its statistics and the number "
-                    "of replicas are unknown. Other clients were active, or a balancer hides several replicas: "
-                    "then give a --metrics-url for each."
-                )
-            else:
+            if not deltas:  # it keeps no counters, or no longer answers
                 telemetry.replicas = len(self._servers)
+                break
+        else:
+            telemetry.note = (
+                "The server's counters did not grow by this run's queries, so its statistics and the number "
+                "of replicas are unknown. It was restarted, other clients were active, or a balancer hides "
+                "several replicas: then give a --metrics-url for each."
+            )
         if telemetry.replicas == len(self._metrics) and any(model.device != "cpu" for model in self._models):
             self._add_gpus(telemetry, succeeded * batch_size / records.duration_s)
         return telemetry

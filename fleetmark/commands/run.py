@@ -31,12 +31,13 @@ def main(args: argparse.Namespace) -> int:
     steps = make_steps(args.plan or (None if has_subject else "quick"), flags)
     folder = results.choose_folder(args.out or None, args.resume)
     check_resumes(steps, folder, named=bool(args.out))
-    try:
-        return measure(steps, args.repo or DEFAULT_REPO, folder)
-    finally:
-        if (folder / results.SUMMARY).exists():
-            print(file=sys.stderr)
-            print(format_summary(results.read_summary(folder)), flush=True)
-            print(f"Results are in {folder}", file=sys.stderr)
-            write_after_run(folder)
-        results.remove_if_empty(folder)
+    with results.locked(folder):
+        try:
+            return measure(steps, args.repo or DEFAULT_REPO, folder)
+        finally:
+            if (folder / results.SUMMARY).exists():
+                print(file=sys.stderr)
+                print(format_summary(results.read_summary(folder)), flush=True)
+                print(f"Results are in {folder}", file=sys.stderr)
+                write_after_run(folder)
+            results.remove_if_empty(folder)

@@ -7,6 +7,7 @@ from time import monotonic_ns
 from typing import Any
 
 import gevent
+from gevent.lock import Semaphore
 from gevent.queue import Queue
 from locust import User, task
 from locust.runners import Runner
@@ -26,6 +27,7 @@ class Agent:
         self._running: gevent.Greenlet | None = None
         self._worker: Worker | None = None
         self._load: Load | None = None
+        self._closing = Semaphore()
         runner.register_message(COMMAND, self._on_command)
 
     def serve_one(self) -> None:
@@ -35,10 +37,15 @@ class Agent:
         self._running.join()
 
     def close(self) -> None:
-        if self._running:
-            self._running.kill()
-        self._inbox.queue.clear()
-        self._drop_job()
+        """Return once the job is given up. Ctrl-C brings several callers, and Locust may kill any of them."""
+        gevent.spawn(self._close).join()
+
+    def _close(self) -> None:
+        with self._closing:
+            if self._running:
+                self._running.kill()
+            self._inbox.queue.clear()
+            self._drop_job()
 
     def _on_command(self, msg: Any, **_: Any) -> None:
         command = msg.data
@@ -65,8 +72,10 @@ class Agent:
             reply = {"result": handlers[command["name"]](command)}
         except FleetmarkError as error:
             reply = {"error": str(error)}
-        except (OSError, MemoryError) as error:
-            reply = {"error": f"a worker ran out of resources: {error!r}."}
+        except MemoryError:
+            reply = {"error": "a worker ran out of memory. Lower --batch-sizes or --processes."}
+        except OSError as error:
+            reply = {"error": f"a worker ran out of resources: {error.strerror or error}."}
         except Exception as error:  # a fault of ours, which must not leave the master waiting
             logging.exception("The worker failed")
             reply = {"error": f"a worker failed with {error!r}."}

@@ -36,17 +36,17 @@ class Director:
         assert environment.runner
         self._environment, self._runner, self._scenario = environment, environment.runner, scenario
         self._cluster = Cluster(environment.runner)
+        # By `fleetmark run`, which also holds the results folder, and speaks for all of its Locust runs.
+        self._handed_over = os.environ.get(STEPS_VARIABLE)
         self.measuring: gevent.Greenlet | None = None
         self.points: list[Json] = []
         self.status = ""  # for the web UI
 
     def steps(self, flags: Namespace, host: str | None) -> list[Step]:
-        if handed_over := os.environ.get(STEPS_VARIABLE):
-            return load_steps(handed_over)
+        if self._handed_over:
+            return load_steps(self._handed_over)
         values = flag_values(flags, locust=True)
-        if host and not isinstance(
-            host, DefaultHost
-        ):  # else the plan's URL, or Triton's port for the protocol
+        if host and not isinstance(host, DefaultHost):  # else the plan's URL, or Triton's own port
             values |= parse_values({"url": host})
         return make_steps(flags.plan or None, values, self._scenario)
 
@@ -69,9 +69,9 @@ class Director:
             steps = self.steps(options, environment.host)
             checked = check_steps(steps)
             folder = results.choose_folder(options.out or None, options.resume)
-            if STEPS_VARIABLE not in os.environ:
+            if not self._handed_over:
                 check_resumes(steps, folder, named=bool(options.out))
-            writer = results.ResultsWriter(folder)
+            writer = results.ResultsWriter(folder, lock=not self._handed_over)
             self.points = writer.summary["points"]
             run_steps(checked, self._cluster, writer)
             environment.process_exit_code = results.exit_status(self.points)
@@ -84,11 +84,10 @@ class Director:
         finally:
             if writer:
                 writer.close()
-                self._announce(writer.folder, writer.summary)
+                if not self._handed_over:
+                    self._announce(writer.folder, writer.summary)
 
     def _announce(self, folder: Path, summary: Json) -> None:
-        if STEPS_VARIABLE in os.environ:  # `fleetmark run` speaks for all of its Locust runs at the end
-            return
         if not self.points:
             results.remove_if_empty(folder)
             return

@@ -1,6 +1,7 @@
 """Hooks Fleetmark into Locust's events. A locustfile imports its two classes from here."""
 
 import logging
+import os
 import signal
 import sys
 from typing import Any
@@ -16,6 +17,7 @@ from loadgen.locust_app.agent import Agent, FleetmarkUser
 from loadgen.locust_app.director import DEFAULT_HOST, Director, UntilMeasured
 from loadgen.locust_app.web import extend_web_ui
 from loadgen.options import OFFLINE, add_flags
+from loadgen.processes import end_with_parent
 
 __all__ = ["FleetmarkUser", "UntilMeasured"]
 
@@ -23,6 +25,10 @@ __all__ = ["FleetmarkUser", "UntilMeasured"]
 runners.HEARTBEAT_LIVENESS = max(runners.HEARTBEAT_LIVENESS, 6)
 # Each point's verdict judges the generator's CPU, and polling for an exact send would set this warning off.
 runners.CPU_WARNING_THRESHOLD = 1000
+
+# Locust forks the workers of --processes before `init`. Orphaned, they would go on sending for a minute.
+_forking_workers, _parent = True, os.getpid()
+os.register_at_fork(after_in_child=lambda: end_with_parent(_parent) if _forking_workers else None)
 
 
 def _scenario() -> str:
@@ -37,6 +43,8 @@ def _add_flags(parser: Any) -> None:
 
 @events.init.add_listener
 def _init(environment: Environment, web_ui: WebUI | None = None, **_: Any) -> None:
+    global _forking_workers
+    _forking_workers = False
     runner, options = environment.runner, environment.parsed_options
     assert runner and options
     if not options.print_stats:  # Locust's own table has rounded percentiles, and would stand beside ours
@@ -50,6 +58,7 @@ def _init(environment: Environment, web_ui: WebUI | None = None, **_: Any) -> No
     if not isinstance(runner, MasterRunner):
         agent = FleetmarkUser.agent = Agent(runner)
         events.test_stop.add_listener(lambda **_: agent.close())
+        events.quit.add_listener(lambda **_: agent.close())
 
     ended: list[int] = []
     events.quit.add_listener(lambda exit_code, **_: ended.append(exit_code))
@@ -59,6 +68,8 @@ def _init(environment: Environment, web_ui: WebUI | None = None, **_: Any) -> No
         if isinstance(runner, WorkerRunner):
             events.quitting.fire(environment=environment, reverse=True)
         runner.quit()
+        if not isinstance(runner, MasterRunner):
+            agent.close()  # a stop that was already under way has not waited for it
         if ended:  # Locust's own way out got there first
             return
         code = environment.process_exit_code

@@ -5,6 +5,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,13 @@ from loadgen.wire.codec import Arrays, Place, tensor_bytes
 
 ALIGNMENT = 256
 SYSTEM_FOLDER = Path("/dev/shm")
+_TOKEN = secrets.token_hex(6)  # containers that share a server may have the same process ids
+_numbers = count()
+
+
+def region_prefix() -> str:
+    """How the name of each region of this process starts, and no other's."""
+    return f"fleetmark-{os.getpid()}-{_TOKEN}-"
 
 
 def aligned(size_bytes: int) -> int:
@@ -27,7 +35,7 @@ class Region:
     def __init__(
         self, kind: str, content: bytes | bytearray, servers: list[Control], cleanup: ExitStack
     ) -> None:
-        self.name = f"fleetmark-{os.getpid()}-{secrets.token_hex(6)}"
+        self.name = f"{region_prefix()}{next(_numbers)}"
         self._kind, self._size = kind, len(content)
         with ExitStack() as registering:
             if kind == "system":
@@ -35,8 +43,8 @@ class Region:
             else:
                 self._create_cuda(content, cleanup)
             for server in servers:
+                cleanup.callback(self._unregister, server)  # first: an interrupted call may have got through
                 self._register(server)
-                cleanup.callback(self._unregister, server)
 
     def read(self, offset: int, size_bytes: int) -> bytes:
         if self._kind == "system":
@@ -116,10 +124,10 @@ class OutputSlots:
     """One slot for each query in flight, so that no two answers overwrite each other."""
 
     def __init__(
-        self, kind: str, sizes: dict[str, int], count: int, servers: list[Control], cleanup: ExitStack
+        self, kind: str, sizes: dict[str, int], slots: int, servers: list[Control], cleanup: ExitStack
     ) -> None:
         self._sizes, self._slot_bytes = sizes, slot_bytes(sizes)
-        self.region = Region(kind, bytes(count * self._slot_bytes), servers, cleanup)
+        self.region = Region(kind, bytes(slots * self._slot_bytes), servers, cleanup)
 
     def places(self, slot: int) -> dict[str, Place]:
         places, offset = {}, slot * self._slot_bytes

@@ -17,6 +17,7 @@ from loadgen.control import Control
 from loadgen.job import Job, Target
 from loadgen.output_check import CHECKED_BATCHES
 from loadgen.wire.codec import GRPC_PREFIX, Arrays, Codec
+from loadgen.wire.region_guard import guarding
 from loadgen.wire.request import BodyFile, Request
 from loadgen.wire.shared_memory import OutputSlots, share_inputs, slot_bytes
 
@@ -35,6 +36,8 @@ class Supply:
         self._slots: dict[int, tuple[OutputSlots, int]] = {}  # by request number
         self.requests: list[Request] = []
         self._of_target: list[list[Request]] = []
+        if job.shared_memory:
+            cleanup.enter_context(guarding(job))
         for target in job.targets:
             self._of_target.append([])
             if job.shared_memory:
