@@ -1,5 +1,6 @@
 """Puts a model into a repository whole or not at all. Needs no torch."""
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -63,7 +64,10 @@ def staged(repo: Path, name: str) -> Iterator[Path]:
                     (repo / name).rename(staging / "old" / name)
                 model_dir.rename(repo / name)
     except OSError as error:
-        raise ExportError(f"could not write {name} into {repo}: {error}.") from error
+        fix = "Free some space, or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
+        elsewhere = error.filename and not Path(error.filename).absolute().is_relative_to(repo.absolute())
+        cause = error if elsewhere else error.strerror or error
+        raise ExportError(f"cannot write {name} into {repo}: {cause}. {fix} another --repo.") from error
 
 
 def fingerprint(recipe: Any) -> str:

@@ -1,5 +1,7 @@
 """Gives a network its weights: pretrained from Hugging Face, or drawn from a seed."""
 
+import errno
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,9 +32,18 @@ def fetch_checkpoint(model_id: str, file: str = CHECKPOINT_FILE) -> Path:
         # One try first, because the download itself retries for long on a host with no network.
         url = hub.hf_hub_url(model_id, file)
         hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
-        return Path(hub.hf_hub_download(model_id, file))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Not enough free disk space")  # the error follows
+            return Path(hub.hf_hub_download(model_id, file))
     except Exception as error:  # The hub's errors come from whichever HTTP library its version uses.
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        if isinstance(error, OSError) and error.errno in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+            errno.EROFS,
+            errno.EACCES,
+        ):
+            cause = f"its cache cannot be written: {error.strerror}; HF_HOME names another folder"
         raise CheckpointUnavailable(f"could not get {model_id} from Hugging Face ({cause})") from error
 
 

@@ -14,6 +14,7 @@ from fleetmark.stage import Stage, plan_stage
 from loadgen import results
 from loadgen.errors import EXIT_INTERRUPTED, EXIT_INVALID, EXIT_NOTHING_DONE, EXIT_VALID, FleetmarkError
 from loadgen.plan import STEPS_VARIABLE, Step, dump_steps
+from loadgen.processes import how_it_ended
 
 
 def measure(steps: list[Step], repo: Path, folder: Path) -> int:
@@ -48,7 +49,7 @@ def run_locust(steps: list[Step], folder: Path, processes: int | None = None) ->
     if status == EXIT_INTERRUPTED:
         raise KeyboardInterrupt
     if status not in (EXIT_VALID, EXIT_INVALID, EXIT_NOTHING_DONE):
-        raise FleetmarkError(f"Locust ended with status {status}. Add --resume to finish the run.")
+        raise FleetmarkError(f"Locust {how_it_ended(status)}. Add --resume to finish the run.")
     return status
 
 
@@ -62,7 +63,9 @@ def _run_embedded(steps: list[Step], stage: Stage, folder: Path) -> list[int]:
     try:
         with stage.serving() as server:
             served = [replace(step, options=stage.aimed_at(server, step.options)) for step in steps]
-            return _run_each(served, folder)
+            statuses = _run_each(served, folder)
+            server.require_running()  # Locust sees only that it stopped answering
+            return statuses
     except FleetmarkError as error:
         if not results.saved_points(folder):
             raise

@@ -14,6 +14,7 @@ from fleetmark.embedded import EmbeddedTriton, default_runtime, detect_gpus, emb
 from fleetmark.embedded.repository import list_models
 from loadgen.errors import FleetmarkError, did_you_mean
 from loadgen.options import Options
+from loadgen.processes import how_it_ended
 
 
 @dataclass(frozen=True)
@@ -117,5 +118,7 @@ def _export(name: str, repo: Path) -> None:
     assert variant, "plan_stage lets only the suite's names be missing"
     network, runtime, precision = variant
     flags = [f"--runtime={runtime}", f"--precision={precision}", f"--repo={repo}", "--format=json"]
-    if run_python(["-m", "fleetmark", "export", network, *flags], stdout=subprocess.DEVNULL):
-        raise FleetmarkError(f"{name} could not be exported.")
+    status = run_python(["-m", "fleetmark", "export", network, *flags], stdout=subprocess.DEVNULL)
+    if status:
+        cause = "for the reason above" if status > 0 else f"because the exporter {how_it_ended(status)}"
+        raise FleetmarkError(f"{name} could not be exported, {cause}.")

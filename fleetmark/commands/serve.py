@@ -2,12 +2,10 @@
 
 import argparse
 import sys
-import time
 from pathlib import Path
 
 from exporters.names import DEFAULT_REPO
 from loadgen import parsing
-from loadgen.errors import FleetmarkError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +51,5 @@ def main(args: argparse.Namespace) -> int:
             f"Measure with `fleetmark run --url {server.http_url} --model {first}`. Ctrl-C stops.",
             file=sys.stderr,
         )
-        while Path(f"/proc/{server.pid}").exists():
-            time.sleep(0.2)
-    hint = f"See {args.log}." if args.log else "Run again with --log FILE to see why."
-    raise FleetmarkError(f"Triton stopped by itself or was killed. {hint}")
+        while True:
+            server.require_running(wait_s=None)

@@ -34,7 +34,10 @@ def find_stub(server: Path) -> Path:
 def write_backend_dir(server: Path, folder: Path) -> None:
     stub, python = find_stub(server), folder / "python"
     # Copies: Triton refuses links that lead outside the backend directory.
-    shutil.copytree(server.parent.parent / "backends/python", python)
+    python.mkdir(parents=True)
+    for path in (server.parent.parent / "backends/python").iterdir():
+        # One by one, because copytree's error would not say that the disk is full.
+        (shutil.copytree if path.is_dir() else shutil.copy)(path, python / path.name)
     Path(shutil.copy(stub, python)).chmod(0o755)
     (python / NUMPY_1_LINKS).mkdir()
 
@@ -67,6 +70,8 @@ def backend_environment(server: Path, folder: Path) -> dict[str, str]:
         # every time, and the page faults cost more than the copies.
         "MALLOC_MMAP_THRESHOLD_": str(2**30),
         "MALLOC_TRIM_THRESHOLD_": str(2**30),
+        # ONNX Runtime would upload usage reports from the server that is being measured, and leave files in /tmp.
+        "ORT_DISABLE_TELEMETRY": os.environ.get("ORT_DISABLE_TELEMETRY", "1"),
     }
 
 

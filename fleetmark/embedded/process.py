@@ -1,23 +1,27 @@
 """The `tritonserver` process: its ports, its flags, its start and its end."""
 
 import contextlib
+import json
 import os
 import re
-import resource
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 from fleetmark.embedded import supervisor
 from loadgen.errors import FleetmarkError
 from loadgen.options import Options
+from loadgen.processes import how_it_ended
+from loadgen.textfile import printable
 
 LOOPBACK = "127.0.0.1"
-START_TIMEOUT_S = 120
+START_TIMEOUT_S, STOP_TIMEOUT_S = 120, 30
 METRICS_INTERVAL_MS = 250
 
 
@@ -54,78 +58,114 @@ def server_flags(ports: dict[str, int], scratch: Path, complete_configs: bool) -
         f"--model-repository={scratch / 'models'}",
         f"--backend-directory={scratch / 'backends'}",
         f"--backend-config=python,shm-region-prefix-name={scratch.name}-",
-        # Untouched pages cost nothing, and growing the region stalls a batch.
-        f"--backend-config=python,shm-default-byte-size={64 * 2**20}",
+        f"--backend-config=python,shm-default-byte-size={_region_bytes()}",
         "--model-control-mode=explicit",
         # A model that once failed to load must not leave the whole server unready.
         "--strict-readiness=false",
         # Completing a config starts one more process at every load, which takes over a second.
         *([] if complete_configs else ["--disable-auto-complete-config"]),
-        # Reading large bodies is slow, and the default of 8 threads would limit images over HTTP.
-        f"--http-thread-count={max(8, len(os.sched_getaffinity(0)))}",
+        f"--http-thread-count={_http_threads()}",
         f"--metrics-interval-ms={METRICS_INTERVAL_MS}",
         *(f"--{service}-address={LOOPBACK}" for service in ports),
         *(f"--{service}-port={port}" for service, port in ports.items()),
     ]
 
 
+def _region_bytes() -> int:
+    """What each instance takes of /dev/shm at load. Growing a region stalls a batch, but a container has 64 MiB."""
+    free_mib = shutil.disk_usage(supervisor.SHARED_MEMORY).free // 2**20
+    return min(max(1, free_mib // 16), 64) * 2**20
+
+
+def _http_threads() -> int:
+    """Reading large bodies is slow, and Triton's default of 8 threads would limit images over HTTP."""
+    return max(8, len(os.sched_getaffinity(0)))
+
+
+class TritonProcess:
+    """Triton under its supervisor. Get one from `supervised`."""
+
+    def __init__(self, supervising: subprocess.Popen[bytes], log: TextIO) -> None:
+        self.pid = 0
+        self._supervising, self._log = supervising, log
+
+    def start(self, command: list[str], ports: Iterable[int]) -> None:
+        """Return when Triton listens on these ports."""
+        orders, answers = self._supervising.stdin, self._supervising.stdout
+        assert orders and answers
+        with contextlib.suppress(BrokenPipeError):
+            orders.write(json.dumps(command).encode() + b"\n")
+        if line := answers.readline():
+            self.pid, open_files = map(int, line.split())
+            _check_open_files(open_files)
+        deadline = time.monotonic() + START_TIMEOUT_S
+        for port in ports:
+            while not _is_listening(port):
+                self.require_running()
+                if time.monotonic() > deadline:
+                    raise FleetmarkError(f"Triton did not start within {START_TIMEOUT_S} s.{self._log_end()}")
+                time.sleep(0.02)
+        self._log.read()  # what a good start logs explains no later fault
+
+    def require_running(self, wait_s: float | None = 0) -> None:
+        """Raise, with the cause, if Triton has ended or does so within that time."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            status = self._supervising.wait(wait_s)
+            ending = how_it_ended(128 - status if status > 128 else status)
+            raise FleetmarkError(f"Triton {ending}.{self._log_end()}")
+
+    def _log_end(self) -> str:
+        lines = [line for line in self._log.read().splitlines() if not re.match(r"I\d{4} |[+|]|$", line)]
+        return "\n  ".join([" Its log ends:", *map(printable, lines[-8:])]) if lines else ""
+
+
 @contextlib.contextmanager
-def supervised(
-    command: list[str], scratch: Path, environment: dict[str, str], log_path: Path
-) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
-    """Run Triton under the supervisor. Yields the supervisor, and Triton's process id."""
-    with log_path.open("ab") as log:
+def supervised(scratch: Path, environment: dict[str, str], log_path: Path) -> Iterator[TritonProcess]:
+    """From here on the supervisor clears up, even if this process is killed before Triton starts."""
+    log_path.write_bytes(b"")
+    # The log is read through a file opened now, because the supervisor removes it when Triton ends.
+    with log_path.open("ab") as log, log_path.open(errors="replace") as reading:
         # A session of its own keeps Ctrl-C from reaching Triton while a run is still saving its results.
-        process = subprocess.Popen(
-            [sys.executable, "-I", "-S", supervisor.__file__, str(scratch), *command],
+        supervising = subprocess.Popen(
+            [sys.executable, "-I", "-S", supervisor.__file__, str(scratch)],
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
             env=environment,
             start_new_session=True,
         )
-    pid = 0
-    try:
-        with process:
-            assert process.stdout is not None
-            pid = int(process.stdout.readline() or 0)
+        process = TritonProcess(supervising, reading)
+        with supervising:
             try:
-                yield process, pid
+                yield process
             finally:
-                process.terminate()
-                try:
-                    process.wait(30)
-                except subprocess.TimeoutExpired:
-                    process.kill()
-                    process.wait()
-    finally:
-        if pid and process.returncode == -signal.SIGKILL:  # The supervisor had no chance to clear up.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(pid, signal.SIGKILL)
-            supervisor.remove_leftovers(scratch)
+                supervising.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    supervising.wait(STOP_TIMEOUT_S)
+                supervising.kill()
+                if supervising.wait() == -signal.SIGKILL and process.pid:  # It had no chance to clear up.
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+                    supervisor.remove_leftovers(scratch)
 
 
-def warn_of_few_connections(pid: int) -> None:
-    limit = resource.prlimit(pid, resource.RLIMIT_NOFILE)[0]
+def _check_open_files(limit: int) -> None:
+    # Out of files, Triton accepts no connection, and the call that loads a model would wait for an hour.
+    needed = 128 + 8 * _http_threads()
+    fix = "Raise the hard limit (`ulimit -Hn`)"
+    if limit < needed:
+        raise FleetmarkError(
+            f"the open-file limit is {limit:,}, and Triton needs at least {needed:,}. {fix}."
+        )
     if limit <= Options.max_in_flight:
         print(
             f"Triton may open only {limit:,} files, so queries in flight beyond that would time out. "
-            f"Raise the hard limit (`ulimit -Hn`), or measure with --max-in-flight {limit // 2}.",
+            f"{fix}, or measure with --max-in-flight {limit // 2}.",
             file=sys.stderr,
         )
 
 
-def await_ports(process: subprocess.Popen[bytes], ports: dict[str, int], log_path: Path) -> None:
-    deadline = time.monotonic() + START_TIMEOUT_S
-    closed = list(ports.values())
-    # Opened now, because the supervisor removes the scratch folder when Triton ends.
-    with log_path.open(errors="replace") as log:
-        while closed:
-            with socket.socket() as probe:
-                if probe.connect_ex((LOOPBACK, closed[0])) == 0:
-                    closed.pop(0)
-                    continue
-            if process.poll() is not None or time.monotonic() > deadline:
-                lines = [line for line in log.read().splitlines() if not re.match(r"I\d{4} |[+|]|$", line)]
-                raise FleetmarkError("Triton did not start. Its log ends:\n  " + "\n  ".join(lines[-8:]))
-            time.sleep(0.02)
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0

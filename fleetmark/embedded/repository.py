@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from google.protobuf import json_format, text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from fleetmark.backends import MODULE_OF_BACKEND
+from fleetmark.embedded.host import OTHER_SERVERS
 from fleetmark.extras import install_hint
 from loadgen.errors import FleetmarkError, did_you_mean
 
@@ -97,6 +99,11 @@ def steps_of(config: Config) -> list[str]:
     return list(dict.fromkeys(step.get("model_name", "") for step in steps))
 
 
+def has_bytes(config: Config) -> bool:
+    tensors = config.get("input", []) + config.get("output", [])
+    return "backend" in config and any(tensor.get("data_type") == "TYPE_STRING" for tensor in tensors)
+
+
 def needs_completion(repo: Path, name: str) -> bool:
     """Say whether a model leaves part of its config for its backend to fill in."""
     try:
@@ -114,6 +121,11 @@ def require_runnable(repo: Path, name: str, has_gpu: bool, within: tuple[str, ..
     config = read_config(repo, name)
     for step in steps_of(config):
         require_runnable(repo, step, has_gpu, (*within, name))
+    if has_bytes(config) and sys.version_info >= (3, 13):
+        raise FleetmarkError(
+            f"{name} has BYTES tensors (TYPE_STRING), for which the embedded server needs NumPy 1, and so Python "
+            f"3.11 or 3.12. This is Python {sys.version_info[0]}.{sys.version_info[1]}. {OTHER_SERVERS}"
+        )
     backend = config.get("backend")
     if backend in (None, "python"):
         return

@@ -17,16 +17,10 @@ from fleetmark.embedded.gpu_workers import GpuWorkers
 from fleetmark.embedded.host import Gpu, choose_gpus, describe_system, require_linux
 from fleetmark.embedded.install import find_server
 from fleetmark.embedded.placement import on_gpu, place, set_parameter
-from fleetmark.embedded.process import (
-    LOOPBACK,
-    await_ports,
-    claim_ports,
-    server_flags,
-    supervised,
-    warn_of_few_connections,
-)
+from fleetmark.embedded.process import LOOPBACK, TritonProcess, claim_ports, server_flags, supervised
 from fleetmark.embedded.repository import (
     Config,
+    has_bytes,
     list_models,
     needs_completion,
     read_config,
@@ -35,10 +29,11 @@ from fleetmark.embedded.repository import (
     steps_of,
 )
 from loadgen.address import parse_url
-from loadgen.control import Control
-from loadgen.errors import FleetmarkError
+from loadgen.control import Control, Unreachable
+from loadgen.errors import FleetmarkError, cannot_write
 
 UNLOAD_TIMEOUT_S = 120
+DYING_S = 2.0  # from when Triton drops its connections until its supervisor has cleared up
 
 
 class EmbeddedTriton:
@@ -48,7 +43,7 @@ class EmbeddedTriton:
         self,
         repo: Path,
         ports: dict[str, int],
-        pid: int,
+        process: TritonProcess,
         gpus: list[Gpu],
         gpu_required: bool,
         scratch: Path,
@@ -57,7 +52,8 @@ class EmbeddedTriton:
         self.http_url = f"http://{LOOPBACK}:{ports['http']}"
         self.grpc_url = f"grpc://{LOOPBACK}:{ports['grpc']}"
         self.metrics_url = f"http://{LOOPBACK}:{ports['metrics']}/metrics"
-        self.pid = pid
+        self.pid = process.pid
+        self.require_running = process.require_running
         self.devices: dict[str, str] = {}  # loaded model -> "GPU" or "CPU"
         self._repo = repo
         self._gpus = gpus
@@ -120,16 +116,21 @@ class EmbeddedTriton:
             expect_engine_build(self._repo / name, self._gpus)
         for group in config.get("instance_group", []):
             group.setdefault("count", 1)  # Triton would halve the cores between two ONNX Runtime instances.
-        if _has_bytes(config) and not np.__version__.startswith("1."):
+        if has_bytes(config) and not np.__version__.startswith("1."):
             give_numpy_1(self._scratch / "backends", name)
-        stage(self._repo / name, config, self._scratch / "models" / name)
         try:
+            stage(self._repo / name, config, self._scratch / "models" / name)
             self._control.load(name)
+        except OSError as error:
+            self.require_running()  # the scratch folder goes with Triton
+            raise FleetmarkError(f"{name} failed to load: {error.strerror} ({error.filename}).") from error
         except FleetmarkError as error:
-            raise FleetmarkError(
-                f"{name} failed to load: {self._load_failure(name) or error}\n"
-                f"Mend {self._repo / name} or export it again, or choose other models with --model."
-            ) from error
+            self.require_running(DYING_S if isinstance(error, Unreachable) else 0)
+            cause = self._load_failure(name) or str(error)
+            fix = f"Mend {self._repo / name} or export it again, or choose other models with --model."
+            if "--shm-size" in cause:
+                fix = "The embedded server passes every tensor through /dev/shm. Enlarge it, or free room there."
+            raise FleetmarkError(f"{name} failed to load: {cause}\n{fix}") from error
         uses_gpu = on_gpu(config) or any(self.devices[step] == "GPU" for step in steps_of(config))
         self.devices[name] = "GPU" if uses_gpu else "CPU"
 
@@ -184,28 +185,37 @@ def embedded_triton(
     program = find_server()
 
     with contextlib.ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fleetmark-triton-")))
-        backends = scratch / "backends"
-        log_path = log_path or scratch / "triton.log"
         try:
-            write_backend_dir(program, backends)
+            scratch = stack.enter_context(_scratch_folder())
+            log_path = log_path or scratch / "triton.log"
+            environment = os.environ | backend_environment(program, scratch / "backends")
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in devices)
+            process = stack.enter_context(supervised(scratch, environment, log_path))
+            write_backend_dir(program, scratch / "backends")
             (scratch / "models").mkdir()
-            log_path.write_bytes(b"")
         except OSError as error:
-            raise FleetmarkError(f"cannot write {error.filename or scratch}: {error.strerror}.") from error
-        environment = os.environ | backend_environment(program, backends)
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in devices)
+            if log_path and error.filename == str(log_path):
+                raise cannot_write(log_path, error, "choose another --log") from error
+            raise cannot_write("Triton's working files", error, "set TMPDIR to another folder") from error
         ports = claim_ports(wanted_ports)
         complete_configs = any(needs_completion(repo, name) for name in list_models(repo))
-        command = [str(program), *server_flags(ports, scratch, complete_configs)]
-        process, pid = stack.enter_context(supervised(command, scratch, environment, log_path))
-        await_ports(process, ports, log_path)
-        warn_of_few_connections(pid)
+        process.start([str(program), *server_flags(ports, scratch, complete_configs)], ports.values())
 
-        server = EmbeddedTriton(repo, ports, pid, devices, bool(gpus), scratch, log_path)
+        server = EmbeddedTriton(repo, ports, process, devices, bool(gpus), scratch, log_path)
         stack.callback(server._stop_workers, server._workers)
         server._load_all(names)
         yield server
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="fleetmark-triton-") as name:
+        if os.statvfs(name).f_flag & os.ST_NOEXEC:
+            raise FleetmarkError(
+                f"Triton runs its backends from {Path(name).parent}, which is mounted noexec. "
+                "Set TMPDIR to another folder."
+            )
+        yield Path(name)
 
 
 def _choose_models(repo: Path, models: Sequence[str] | None, has_gpu: bool) -> list[str]:
@@ -226,8 +236,3 @@ def _choose_models(repo: Path, models: Sequence[str] | None, has_gpu: bool) -> l
             f"{repo} holds no model that can run here. Add one with `fleetmark export resnet50`."
         )
     return runnable
-
-
-def _has_bytes(config: Config) -> bool:
-    tensors = config.get("input", []) + config.get("output", [])
-    return "backend" in config and any(tensor.get("data_type") == "TYPE_STRING" for tensor in tensors)
