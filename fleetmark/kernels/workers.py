@@ -5,8 +5,8 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 from fleetmark.kernels import rows
 from fleetmark.kernels.problems import Task
 from fleetmark.kernels.rows import NotMeasured, make_row
+from loadgen.processes import end_with_parent, how_it_ended
 from loadgen.results import Json
 
 START_TIMEOUT_S = 180
@@ -27,12 +28,11 @@ class Workers:
         self.gpu_uuids, self.timeout_s, self.ranks = list(gpu_uuids), timeout_s, ranks
         self.lost = 0  # how often the processes had to be given up
         self._processes: dict[Connection, BaseProcess] = {}
-        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._cleanup = ExitStack()
 
     def start(self) -> Json:
         """Return the versions of the libraries. NotMeasured says why the workers cannot start."""
-        self._scratch = tempfile.TemporaryDirectory(prefix="fleetmark-ranks-") if self.ranks else None
-        meeting_place = Path(self._scratch.name, "store") if self._scratch else None
+        meeting_place = self._cleanup.enter_context(_meeting_place()) if self.ranks else None
         context = multiprocessing.get_context("spawn")
         for rank in range(self.ranks or 1):
             ours, theirs = context.Pipe()
@@ -67,8 +67,7 @@ class Workers:
             process.join()
             pipe.close()
         self._processes.clear()
-        if self._scratch:
-            self._scratch.cleanup()
+        self._cleanup.close()
 
     def _answer(self, timeout_s: float) -> Json:
         """Wait for every process. Ranks agree on their figures, so any one's answer will do."""
@@ -81,24 +80,32 @@ class Workers:
             try:
                 answer = ready[0].recv()
             except (EOFError, OSError):
-                raise NotMeasured(rows.FAILED, _how_it_ended(self._processes[ready[0]])) from None
+                process = self._processes[ready[0]]
+                process.join(5)
+                ending = how_it_ended(process.exitcode or 0)
+                raise NotMeasured(rows.FAILED, f"the measuring process {ending}") from None
             if "fatal" in answer:
                 raise NotMeasured(*answer["fatal"])
         return answer
 
 
-def _how_it_ended(process: BaseProcess) -> str:
-    process.join(5)
-    if process.exitcode == -signal.SIGKILL:
-        return "the measuring process was killed, perhaps for want of memory"
-    if process.exitcode and process.exitcode < 0:
-        return f"the measuring process crashed ({signal.strsignal(-process.exitcode)})"
-    return f"the measuring process ended with status {process.exitcode}"
+@contextmanager
+def _meeting_place() -> Iterator[Path]:
+    """An empty file through which the ranks find each other. On Linux it has no name that SIGKILL could leave."""
+    if hasattr(os, "memfd_create"):
+        with open(os.memfd_create("fleetmark-ranks"), "rb") as file:
+            yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+    else:
+        with tempfile.TemporaryDirectory(prefix="fleetmark-ranks-") as folder:
+            yield Path(folder, "store")
 
 
 def _work(
     pipe: Connection, gpu_uuids: list[str], rank: int, ranks: int | None, meeting_place: Path | None
 ) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent and parent.pid
+    end_with_parent(parent.pid)  # a rank that waits for the others would never notice
     os.dup2(2, 1)  # what libraries print is no result
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_uuids)
     with suppress(EOFError, OSError):  # the parent has gone
