@@ -31,6 +31,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     # SIGTERM unwinds like Ctrl-C, so that servers stop and half-written files go.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # else importing ONNX Runtime starts an uploader
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal without UTF-8 must not cost the results.
         sys.stdout.reconfigure(errors="replace")
     try:
@@ -74,11 +75,13 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _parse(name: str, parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
-    """argparse alone would not suggest the nearest flag or choice."""
+    """argparse alone would not suggest the nearest flag or choice, and words its refusals differently."""
     flags = parser._option_string_actions
     for flag, action in flags.items():
         if action.choices:
             action.type = partial(parsing.checked, flag, parse=parsing.choice(*action.choices))
+        elif action.type is int:  # its range is checked where it is used
+            action.type = partial(parsing.checked, flag, parse=parsing.integer)
     args, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
         word = unknown[0].partition("=")[0]

@@ -59,14 +59,20 @@ def zero_or(parse: Parser) -> Parser:
     return lambda value: 0.0 if _number(value) == 0 else parse(value)
 
 
+def integer(value: Any) -> int:
+    if re.fullmatch(r"0(?!00)\d\d", str(value)):  # what is left of 1,024 in a list
+        raise ValueError("must have no comma inside a number")
+    number = int(value) if str(value).isdecimal() else _number(value)
+    if number != int(number):
+        raise ValueError("must be a whole number")
+    return int(number)
+
+
 def whole(least: int, most: int) -> Parser:
     def parse(value: Any) -> int:
-        if re.fullmatch(r"0(?!00)\d\d", str(value)):  # what is left of 1,024 in a list
-            raise ValueError("must have no comma inside a number")
-        number = int(value) if str(value).isdecimal() else _number(value)
-        if number != int(number) or not least <= number <= most:
+        if not least <= (number := integer(value)) <= most:
             raise ValueError(f"must be a whole number from {least} to {most:,}")
-        return int(number)
+        return number
 
     return parse
 

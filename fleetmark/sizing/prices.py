@@ -125,8 +125,8 @@ def _from_row(sheet: Sheet, row: Row, day: date | None, orders: Sequence[bool]) 
 
 def _amount(text: str, parse: Callable[[str], float] = parse_number) -> float:
     amount = parse(CURRENCY.sub("", text))
-    if not 0 < amount <= 1e12:
-        raise ValueError(f"{text!r} must be above 0 and at most 1e12")
+    if not 1e-12 <= amount <= 1e12:
+        raise ValueError(f"{text!r} must be from 1e-12 to 1e12")
     return amount
 
 

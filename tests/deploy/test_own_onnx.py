@@ -102,6 +102,7 @@ def test_free_dimensions_stay_free_unless_stated_and_tensorrt_needs_them(tmp_pat
     path = write_graph(tmp_path / "m.onnx", SEQUENCES, w=WEIGHT)
     export(path)
     assert dims(read_config(export.repo / "m").input) == {"x": [-1, 4]}
+    assert export.progress.endswith("--model m --shape x:N,4  # with a size for each N\n")
     assert "Add: --shape x:" in export(path, "--runtime", "tensorrt", refused=True)
     (name,) = export(path, "--runtime", "tensorrt", "--shape", "x:9x4")
     config = read_config(export.repo / name)

@@ -110,6 +110,10 @@ def test_an_ensemble(url, measure):
         ({"model": "sleeper", "scenario": "server"}, "states no latency bound"),
         ({"model": "every_type", "input_range": "uint8:0,256"}, "UINT8 holds whole numbers from 0 to 255"),
         ({"model": "dynamic", "shape": "ids:1; image:3,40000,40000"}, "the protocol allows 2"),
+        (
+            {"model": "sleeper", "scenario": "server", "latency_ms": 99, "percentile": 99.9, "qps": 0.001},
+            "the limit is a week",
+        ),
     ],
 )
 def test_what_cannot_be_measured_is_refused_before_any_load(url, measure, options, words):

@@ -1,0 +1,149 @@
+"""The wheel, `python -m`, and the advice on what to install. scripts/check_install.sh does real installations."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hatchling.builders.wheel import WheelBuilder
+
+from fleetmark import extras
+
+ROOT = Path(__file__).parents[2]
+RUN = ROOT / "tests/fixtures/format-1/run"
+PIP = f"{sys.executable} -m pip"
+DOCKER = """case $1 in context) echo unix://$0;; version) echo 28.1.0;; compose) echo {compose};; esac"""
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """Runs Fleetmark with stand-ins for packages, and with no programs but stand-ins."""
+
+    def run(*arguments, modules=None, programs=None, shell="", **variables):
+        for name, code in (modules or {}).items():
+            (tmp_path / f"{name}.py").write_text(code)
+        for name, code in (programs or {}).items():
+            (tmp_path / name).write_text(f"#!/bin/sh\n{code}\n")
+            (tmp_path / name).chmod(0o755)
+        variables |= dict.fromkeys(("PATH", "PYTHONPATH"), str(tmp_path))
+        command = [
+            "/bin/sh",
+            "-c",
+            f'{shell}\nexec "$@"',
+            "sh",
+            sys.executable,
+            "-m",
+            "fleetmark",
+            *arguments,
+        ]
+        environment = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "HOME": os.environ["HOME"]} | variables
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run
+
+
+def test_the_wheel_holds_the_three_packages_whole_and_the_plans():
+    def files(folder):
+        paths = (ROOT / folder).rglob("*.*")
+        return {str(path.relative_to(ROOT)) for path in paths if "__pycache__" not in path.parts}
+
+    packed = {file.distribution_path for file in WheelBuilder(str(ROOT)).recurse_included_files()}
+    plans = {f"loadgen/{plan}" for plan in files("scenarios")}
+    assert packed == files("exporters") | files("fleetmark") | files("loadgen") | plans
+    assert {"loadgen/scenarios/quick.toml", "fleetmark/html/report.html"} <= packed
+
+
+def test_a_user_s_packages_of_our_names_are_not_imported(tmp_path):
+    for name in ("exporters", "loadgen"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported')")
+    command = [sys.executable, "-m", "fleetmark", "size", RUN, "--peak-qps=500"]
+    assert "51 replicas" in subprocess.check_output(command, cwd=tmp_path, text=True)
+
+
+def test_help_imports_no_dependency(machine):
+    done = machine("--help", PYTHONPROFILEIMPORTTIME="1")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "fleetmark.cli" in imported and "doctor" in done.stdout
+    assert not imported & {"numpy", "locust", "tritonclient", "polars", "torch"}
+
+
+def test_a_terminal_without_unicode_still_gets_its_table(machine):
+    assert "? onnx fp32 ?" in machine("size", RUN, "--peak-qps=1", PYTHONIOENCODING="ascii").stdout
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [
+        ("raise ModuleNotFoundError(name='polars')", f"this needs polars. Run: {PIP} install 'polars>="),
+        (
+            "raise OSError('no libfoo')",
+            f"imported: no libfoo. Run: {PIP} install --force-reinstall 'polars>=",
+        ),
+    ],
+)
+def test_a_command_says_how_to_mend_a_package(machine, code, advice):
+    done = machine("report", RUN, "--format=csv", modules={"polars": code})
+    assert done.returncode == 2 and advice in done.stderr
+
+
+def test_a_fault_of_ours_is_not_blamed_on_a_package():
+    with pytest.raises(ImportError) as fault:
+        from loadgen import absent  # noqa: F401
+    assert extras.import_hint(fault.value) is None
+
+
+def test_advice_names_what_an_extra_lacks_without_a_checkout(tmp_path, monkeypatch):
+    in_checkout = [extras.requirements(extra).keys() for extra in (extras.BASE, "export", "gpu")]
+    monkeypatch.setattr(extras, "PYPROJECT", tmp_path / "pyproject.toml")
+    assert [extras.requirements(extra).keys() for extra in (extras.BASE, "export", "gpu")] == in_checkout
+    for module in ("onnx_ir", "transformers"):
+        monkeypatch.setitem(sys.modules, module, None)
+    export = extras.requirements("export")
+    assert extras.install_hint("onnx_ir").endswith(
+        f"install '{export['onnx-ir']}' '{export['transformers']}'"
+    )
+
+
+def test_doctor_finds_what_the_tests_use_and_downloads_nothing(machine, tmp_path):
+    done = machine("doctor", "--format=json", programs={"docker": DOCKER.format(compose="2.40.0")})
+    limits = ("cores", "open files", "/dev/shm", "working folder", "cache", "temporary folder")
+    findings = [f for f in json.loads(done.stdout)["findings"] if f["subject"] not in limits]
+    assert done.returncode == 0 and not (tmp_path / "cache").exists()
+    for finding in findings:
+        needs_gpu = "GPU" in finding["subject"] or "CUDA" in finding["subject"]
+        assert "no nvidia-smi" in finding["detail"] if needs_gpu else finding["ok"], finding
+
+
+def test_doctor_outlives_a_broken_installation_and_names_each_fix(machine):
+    done = machine(
+        "doctor",
+        modules={
+            "torch": "import os; os.kill(os.getpid(), 9)",
+            "locust": "raise ModuleNotFoundError(name='locust')",
+            "polars": "raise OSError('no libfoo')",
+        },
+        programs={"nvidia-smi": "echo 'NVIDIA L4, GPU-1, 550.54'", "docker": DOCKER.format(compose="2.9.0")},
+        shell="ulimit -n 1024",
+        FLEETMARK_TRITON="/no/such/server",
+    )
+    text = " ".join(done.stdout.split())
+    assert done.returncode == 1
+    for words in (
+        "NO measure a running server see 1",
+        f"1. this needs locust. Run: {PIP} install 'locust",
+        "yes tables and JSON",
+        "polars cannot be imported: no libfoo",
+        "FLEETMARK_TRITON is /no/such/server",
+        "yes GPUs 1 x NVIDIA L4, driver 550.54",
+        "Docker Compose is 2.9.0, but must be 2.24",
+        "the check crashed (Killed)",
+        "yes onnx runtime, CPU",
+        f"{PIP} uninstall -y onnxruntime && {PIP} install 'onnxruntime-gpu",
+        "LOW open files",
+        "the limit is 1,024",
+    ):
+        assert words in text
