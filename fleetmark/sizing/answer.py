@@ -19,6 +19,7 @@ from loadgen.table import number
 from loadgen.textfile import printable
 
 FULL_MEMORY = 0.9
+THIN_SCHEDULE = 0.95  # of the offered rate. Less than this is more than a search's own resolution.
 STALE_DAYS = 180
 COLUMNS: Json = {
     **dict.fromkeys(("hardware", "model", "unit"), str),
@@ -207,6 +208,12 @@ def _limits(capacity: Capacity, answer: Json, options: Options) -> list[str]:
         warnings.append(
             "The capacity is above the Offline rate, so a short probe may have hidden a growing queue. "
             "Search again with a longer --duration."
+        )
+    scheduled_qps = capacity.safest.evidence["scheduled_qps"]
+    if scheduled_qps and scheduled_qps < THIN_SCHEDULE * capacity.safest.passing_qps:
+        warnings.append(
+            f"By chance, the run that passed at {number(capacity.safest.passing_qps)} queries/s sent only "
+            f"{number(scheduled_qps)}, so the capacity may be that low. Search again with a longer --duration."
         )
     if not setup.gpus and not measurement.on_cpu:
         whole = "" if setup.replicas else ", and a replica here is all that stood behind the address"

@@ -194,6 +194,7 @@ def test_a_provisional_answer_says_why(size, saved, point, system, reason):
             "GPU memory would",
         ),
         ([searched(100), offline(98, batch_size=64)], [], "above the Offline rate"),
+        ([searched(100, scheduled_qps=94)], [], "sent only 94.0"),
         ([searched(100, gpus=8)], [], "--gpus-per-node 8"),
     ],
 )
@@ -207,7 +208,7 @@ def test_other_limits_are_warned_of(size, saved, points, flags, warning):
     [
         *((f"--peak-qps={value}", "--peak-qps is") for value in ("0", "-1", "nan", "inf", "lots")),
         ("--max-utilization=80", "Did you mean 0.8?"),
-        ("--scaling=1e-13", "from 0.001 to 1"),
+        ("--scaling=1e-5", "from 0.001 to 1"),
         ("--growth=30%", "1.3 is 30% more"),
         ("--zones=1.5", "whole number"),
         ("--model=resnet5", "Did you mean resnet50?"),
