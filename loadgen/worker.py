@@ -51,7 +51,7 @@ class Worker:
             if (each := (files - SPARE_FILES) // len(addresses)) < self._max_in_flight:
                 self._open_files, self._max_in_flight = files, max(1, each)
         with ExitStack() as cleanup:
-            self._supply = Supply(job, index, self._max_in_flight, cleanup)
+            self._supply = Supply(job, index, workers, self._max_in_flight, cleanup)
             pool = HttpPool if addresses[0].protocol == "http" else GrpcPool
             self._pools: list[Pool] = [pool(address, job, self._supply.requests) for address in addresses]
             self._cleanup = cleanup.pop_all()

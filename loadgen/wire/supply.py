@@ -27,8 +27,10 @@ Answer = tuple[bytes, dict[str, bytes]]
 
 
 class Supply:
-    def __init__(self, job: Job, worker: int, max_in_flight: int, cleanup: ExitStack) -> None:
+    def __init__(self, job: Job, worker: int, workers: int, max_in_flight: int, cleanup: ExitStack) -> None:
         self._job = job
+        # Each worker's pool is its own, so a few smaller ones have the variety of one large one, and are ready sooner.
+        self._pool_bytes = inputs.POOL_BYTES // min(workers, 4) // len(job.targets)
         self._codec = Codec(parse_url(job.urls[0]).protocol, job.binary)
         self._rng = np.random.default_rng([job.seed, worker])
         self._bodies = BodyFile()
@@ -89,7 +91,7 @@ class Supply:
         if job.trial:
             yield inputs.largest_batch(target, job.batch_size, self._rng)
             return
-        budget = inputs.POOL_BYTES // len(job.targets) // (1 if job.binary else 8)  # JSON takes more room
+        budget = self._pool_bytes // (1 if job.binary else 8)  # JSON takes more room
         for batch in inputs.pool(target, job.batch_size, self._rng, budget):
             gevent.sleep(0)  # lets Locust's heartbeat out
             yield batch
