@@ -13,7 +13,7 @@ from pathlib import Path
 PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
 OUR_PACKAGES = ("exporters", "fleetmark", "loadgen")
 BASE = ""
-_PACKAGE_OF_MODULE = {"PIL": "pillow", "grpc": "grpcio", "google": "protobuf", "zmq": "pyzmq"}
+_PACKAGE_OF_MODULE = {"PIL": "pillow", "google": "protobuf"}
 
 
 def pip(verb: str, *arguments: str) -> str:
@@ -71,32 +71,39 @@ def onnx_gpu_hint() -> str:
 
 def import_hint(error: BaseException) -> str | None:
     """Say how to mend the package whose import raised this. None: it is not an import's fault."""
-    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
-        if error.name in sys.stdlib_module_names:
-            return f"this needs Python's {error.name} module, which this Python or this system lacks."
-        return install_hint(error.name)
-    # The innermost of the modules that were being imported is the broken one.
-    importing = [
+    if isinstance(error, ModuleNotFoundError) and error.name in sys.stdlib_module_names:
+        return f"this needs Python's {error.name} module, which this Python or this system lacks."
+    if (module := _module_at_fault(error)) is None:
+        return None
+    package = _package_of(module)
+    missing = isinstance(error, ModuleNotFoundError) and error.name == module
+    if missing or not is_installed(package):
+        return install_hint(module)
+    # Another package's dependency keeps its version, which that package may have capped.
+    ours = requirements("gpu") | requirements("export") | requirements(BASE)
+    line = ours.get(package) or f"{package}=={metadata.version(package)}"
+    cause = first_line(error).rstrip(".")
+    return f"{package} cannot be imported: {cause}. Run: {pip('install', '--force-reinstall', line)}"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _module_at_fault(error: BaseException) -> str | None:
+    """The innermost of the other people's modules that were being imported."""
+    names = [
         frame.f_globals.get("__name__", "")
         for frame, _ in traceback.walk_tb(error.__traceback__)
         if frame.f_code.co_name == "<module>"
     ]
-    if isinstance(error, ImportError) and error.name and error.path is None:
-        importing.append(error.name)
-    modules = [name.partition(".")[0] for name in importing]
-    foreign = [name for name in modules if name not in (*OUR_PACKAGES, "__main__", *sys.stdlib_module_names)]
-    if not foreign and isinstance(error, ImportError) and error.name:  # a name that an old version lacks
-        foreign = [name for name in error.name.split(".")[:1] if name not in OUR_PACKAGES]
-    if not foreign:
-        return None
-    package = _package_of(foreign[-1])
-    if package == "onnxruntime" and is_installed("onnxruntime-gpu"):
-        package = "onnxruntime-gpu"
-    line = (requirements("gpu") | requirements("export") | requirements(BASE)).get(package, package)
-    cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    return f"{package} cannot be imported: {cause}. Run: {pip('install', '--force-reinstall', line)}"
+    if isinstance(error, ImportError) and error.name:  # not found, or without a name that was asked of it
+        names.append(error.name)
+    not_theirs = {*OUR_PACKAGES, "__main__", *sys.stdlib_module_names}
+    return next((top for name in reversed(names) if (top := name.partition(".")[0]) not in not_theirs), None)
 
 
 def _package_of(module: str) -> str:
     top = module.partition(".")[0]
-    return _PACKAGE_OF_MODULE.get(top, top.replace("_", "-"))
+    package = _PACKAGE_OF_MODULE.get(top, top.replace("_", "-"))
+    return package if is_installed(package) else metadata.packages_distributions().get(top, [package])[0]

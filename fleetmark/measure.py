@@ -16,6 +16,13 @@ from loadgen.errors import EXIT_INTERRUPTED, EXIT_INVALID, EXIT_NOTHING_DONE, EX
 from loadgen.plan import STEPS_VARIABLE, Step, dump_steps
 from loadgen.processes import how_it_ended
 
+# loadgen is imported first, because Locust puts the working directory on the path. It would also obey a
+# locust.conf or [tool.locust] that the user keeps for other tests, and has no flag against that.
+LAUNCHER = (
+    "import sys, loadgen; from locust.main import main; import configargparse; "
+    "configargparse.ArgumentParser._open_config_files = lambda *_: []; sys.argv[0] = 'locust'; main()"
+)
+
 
 def measure(steps: list[Step], repo: Path, folder: Path) -> int:
     """Add the steps' points to a results folder, and return the exit status. Finished points are skipped."""
@@ -35,9 +42,7 @@ def measure(steps: list[Step], repo: Path, folder: Path) -> int:
 def run_locust(steps: list[Step], folder: Path, processes: int | None = None) -> int:
     """Run the locustfile that a user would name for the first step, with these steps as its plan."""
     locustfile = Path(loadgen.__file__).with_name(f"{steps[0].options.scenario}.py".replace("-", "_"))
-    # loadgen is imported first, because Locust puts the working directory on the path.
-    launcher = "import sys, loadgen; from locust.main import main; sys.argv[0] = 'locust'; main()"
-    command = ["-c", launcher, "-f", str(locustfile), "--headless", "--loglevel", "ERROR"]
+    command = ["-c", LAUNCHER, "-f", str(locustfile), "--headless", "--loglevel", "ERROR"]
     command += [f"--out={folder}", "--resume"]
     if processes and processes > 1:
         port = str(_free_port())

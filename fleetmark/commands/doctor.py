@@ -78,7 +78,7 @@ def format_findings(can_run: list[Finding], bounds: list[Finding]) -> str:
         return f"  {mark:<4} {finding.subject:<{width}}  {printable(detail)}"
 
     lines = ["", "Can run", *(row(finding, "yes", "NO") for finding in can_run)]
-    lines += ["", "Limits", *(row(finding, "ok", "LOW") for finding in bounds)]
+    lines += ["", "Limits", *(row(finding, "ok", "FIX") for finding in bounds)]
     if faults:
         lines += ["", "To install or change"]
     for number, fault in enumerate(faults, 1):

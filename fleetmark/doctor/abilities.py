@@ -4,6 +4,7 @@ Every import is inside a check, so that a missing package fails only the checks 
 """
 
 import shutil
+from contextlib import ExitStack
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -122,17 +123,12 @@ def system_shared_memory() -> str:
 
 def cuda_shared_memory() -> str:
     visible_gpus()
-    try:
-        return _shared_memory("cuda")
-    except FleetmarkError:
-        if is_installed("cuda-bindings"):
-            raise
-        raise FleetmarkError(f"this needs cuda-bindings. Run: {pip('install', 'cuda-bindings')}") from None
+    if not is_installed("cuda-bindings") and not is_installed("cuda-python"):
+        raise FleetmarkError(f"this needs cuda-bindings. Run: {pip('install', 'cuda-bindings')}")
+    return _shared_memory("cuda")
 
 
 def _shared_memory(kind: str) -> str:
-    from contextlib import ExitStack
-
     from loadgen.wire.shared_memory import Region
 
     with ExitStack() as cleanup:

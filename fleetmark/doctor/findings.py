@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from exporters.errors import ExportError
-from fleetmark.extras import import_hint
+from fleetmark.extras import first_line, import_hint
 from loadgen.errors import FleetmarkError
 
 # A check returns what it found. It raises what a command would, with the cause and then the fix.
@@ -72,6 +72,5 @@ def _report(checks: Sequence[Check], sender: Connection) -> None:
         except (FleetmarkError, ExportError) as error:
             finding = Finding(subject, False, str(error))
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            finding = Finding(subject, False, import_hint(error) or cause)
+            finding = Finding(subject, False, import_hint(error) or first_line(error))
         sender.send(finding)

@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -64,6 +66,15 @@ def test_a_user_s_packages_of_our_names_are_not_imported(tmp_path):
     assert "51 replicas" in subprocess.check_output(command, cwd=tmp_path, text=True)
 
 
+def test_a_user_s_settings_for_locust_are_not_obeyed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("locust.conf").write_text("users = many")
+    with socket.socket() as unlistened:
+        unlistened.bind(("127.0.0.1", 0))
+        command = [sys.executable, "-m", "fleetmark", "run", f"--url=127.0.0.1:{unlistened.getsockname()[1]}"]
+        assert "no inference server answers" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
 def test_help_imports_no_dependency(machine):
     done = machine("--help", PYTHONPROFILEIMPORTTIME="1")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
@@ -94,6 +105,11 @@ def test_a_fault_of_ours_is_not_blamed_on_a_package():
     with pytest.raises(ImportError) as fault:
         from loadgen import absent  # noqa: F401
     assert extras.import_hint(fault.value) is None
+
+
+def test_a_broken_dependency_of_a_dependency_keeps_its_version():
+    hint = extras.import_hint(ImportError("damaged", name="google.protobuf"))
+    assert hint.endswith(f"--force-reinstall protobuf=={metadata.version('protobuf')}")
 
 
 def test_advice_names_what_an_extra_lacks_without_a_checkout(tmp_path, monkeypatch):
@@ -143,7 +159,7 @@ def test_doctor_outlives_a_broken_installation_and_names_each_fix(machine):
         "the check crashed (Killed)",
         "yes onnx runtime, CPU",
         f"{PIP} uninstall -y onnxruntime && {PIP} install 'onnxruntime-gpu",
-        "LOW open files",
+        "FIX open files",
         "the limit is 1,024",
     ):
         assert words in text
