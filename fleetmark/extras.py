@@ -76,8 +76,7 @@ def import_hint(error: BaseException) -> str | None:
     if (module := _module_at_fault(error)) is None:
         return None
     package = _package_of(module)
-    missing = isinstance(error, ModuleNotFoundError) and error.name == module
-    if missing or not is_installed(package):
+    if not is_installed(package):
         return install_hint(module)
     # Another package's dependency keeps its version, which that package may have capped.
     ours = requirements("gpu") | requirements("export") | requirements(BASE)

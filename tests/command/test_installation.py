@@ -89,7 +89,10 @@ def test_a_terminal_without_unicode_still_gets_its_table(machine):
 @pytest.mark.parametrize(
     ("code", "advice"),
     [
-        ("raise ModuleNotFoundError(name='polars')", f"this needs polars. Run: {PIP} install 'polars>="),
+        (
+            "import not_there",
+            f"this needs not-there, which another package depends on. Run: {PIP} install 'h",
+        ),
         (
             "raise OSError('no libfoo')",
             f"imported: no libfoo. Run: {PIP} install --force-reinstall 'polars>=",
@@ -139,7 +142,7 @@ def test_doctor_outlives_a_broken_installation_and_names_each_fix(machine):
         "doctor",
         modules={
             "torch": "import os; os.kill(os.getpid(), 9)",
-            "locust": "raise ModuleNotFoundError(name='locust')",
+            "locust": "from gevent import absent",
             "polars": "raise OSError('no libfoo')",
         },
         programs={"nvidia-smi": "echo 'NVIDIA L4, GPU-1, 550.54'", "docker": DOCKER.format(compose="2.9.0")},
@@ -150,7 +153,7 @@ def test_doctor_outlives_a_broken_installation_and_names_each_fix(machine):
     assert done.returncode == 1
     for words in (
         "NO measure a running server see 1",
-        f"1. this needs locust. Run: {PIP} install 'locust",
+        "1. gevent cannot be imported: cannot import name 'absent'",
         "yes tables and JSON",
         "polars cannot be imported: no libfoo",
         "FLEETMARK_TRITON is /no/such/server",
