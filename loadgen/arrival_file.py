@@ -115,8 +115,15 @@ def _time(text: str, dated: bool, numbers: Numbers) -> float:
 
 
 def _unit_s(path: Path, title: str, times: np.ndarray) -> float:
-    if named := [UNITS_S[word] for word in words(title) if word in UNITS_S]:
-        return named[-1]
+    said = words(title)
+    if named := [word for word in said if word in UNITS_S]:
+        # Not as in `Arrivals over 10 minutes`, which is a title.
+        ends_a_name = said[-1] in named and len(said) <= 4 and not any(map(str.isdigit, said))
+        if ends_a_name or (said[0] in named and "since" in said) or UNITS_S[named[-1]] == 1:
+            return UNITS_S[named[-1]]
+        raise FleetmarkError(
+            f"{path}: {title!r} may or may not name the unit. Add a header such as time_s or time_ms."
+        )
     if SERIAL_DAYS[0] < times[0] < SERIAL_DAYS[1] and times[-1] - times[0] <= 7:
         raise FleetmarkError(
             f"{path} starts at {times[0]:g}, which could be seconds or a spreadsheet's date. "
