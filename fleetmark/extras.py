@@ -46,20 +46,19 @@ def install_hint(module: str) -> str:
     base, export, gpu = map(requirements, (BASE, "export", "gpu"))
     if package in export:
         # The two builds of ONNX Runtime overwrite each other, so a GPU host gets the GPU's from the start.
-        if is_installed("onnxruntime-gpu") or (
-            shutil.which("nvidia-smi") and not is_installed("onnxruntime")
-        ):
+        if is_installed("onnxruntime-gpu") or shutil.which("nvidia-smi"):
             export["onnxruntime"] = gpu["onnxruntime-gpu"]
         absent = [line for name, line in export.items() if find_spec(name.replace("-", "_")) is None]
-        origin, wanted = ", which comes with the `export` extra", absent or [export[package]]
+        needed, wanted = "the `export` extra", absent or [export[package]]
     elif package in base:
-        origin, wanted = "", [base[package]]
+        names = [name for name in base if name == package or not is_installed(name)]
+        needed, wanted = "packages that are missing", [base[name] for name in names]
     elif package in gpu:
-        origin, wanted = ", which comes with the `gpu` extra", [gpu[package]]
+        needed, wanted = f"{package}, of the `gpu` extra", [gpu[package]]
     else:  # Given what is installed, pip adds whatever that depends on.
-        origin = ", which another package depends on"
+        needed = f"{package}, which another package depends on"
         wanted = [line for name, line in (base | export).items() if is_installed(name)]
-    return f"this needs {package}{origin}. Run: {pip('install', *wanted)}"
+    return f"this needs {needed}. Run: {pip('install', *wanted)}"
 
 
 def onnx_gpu_hint() -> str:

@@ -121,6 +121,7 @@ def test_advice_names_what_an_extra_lacks_without_a_checkout(tmp_path, monkeypat
     assert [extras.requirements(extra).keys() for extra in (extras.BASE, "export", "gpu")] == in_checkout
     for module in ("onnx_ir", "transformers"):
         monkeypatch.setitem(sys.modules, module, None)
+    assert extras.install_hint("PIL").endswith(f"install '{extras.requirements(extras.BASE)['pillow']}'")
     export = extras.requirements("export")
     assert extras.install_hint("onnx_ir").endswith(
         f"install '{export['onnx-ir']}' '{export['transformers']}'"
