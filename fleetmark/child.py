@@ -31,7 +31,7 @@ def run(command: list[str], **settings: Any) -> subprocess.CompletedProcess[Any]
         command,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=partial(end_with_parent, os.getpid()),
+        preexec_fn=partial(end_with_parent, os.getpid(), signal.SIGTERM),
         **settings,
     ) as child:
         try:

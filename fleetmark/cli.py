@@ -1,6 +1,7 @@
 """The `fleetmark` command: picks a subcommand and turns errors into messages and exit statuses."""
 
 import argparse
+import errno
 import io
 import os
 import signal
@@ -42,15 +43,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\nfleetmark: interrupted", file=sys.stderr)
         return EXIT_INTERRUPTED
     except BrokenPipeError:
-        # The reader (`| head`) has gone. Keep the exit from flushing into the closed pipe again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()  # the reader (`| head`) has gone
         return 128 + signal.SIGPIPE
     except Exception as error:
-        if (hint := import_hint(error)) is None:
+        if hint := import_hint(error):
+            message = hint
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _drop_output()
+            message = f"cannot write {error.filename or 'the output'}: {error.strerror}. Free some space."
+        else:
             raise
-        message = hint
     print(f"fleetmark: {message}", file=sys.stderr)
     return EXIT_NOTHING_DONE
+
+
+def _drop_output() -> None:
+    """Keep the exit from trying again to write what could not be written."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -70,8 +70,9 @@ class Bench:
     def unrecorded(self, load: Load) -> Outcome:
         outcome = self._generator.run(load)
         lost_worker = outcome.stopped and outcome.stopped.stopped == WORKER_LOST
+        last_unanswered = len(outcome.records) and outcome.records.status[-1] in status.UNANSWERED
         # On a frozen server, each further step of the point would sit out the queries' timeout again.
-        if lost_worker or (outcome.records.unanswered and self._server_is_silent()):
+        if lost_worker or (last_unanswered and self._server_is_silent()):
             raise PointFailed(outcome)
         return outcome
 

@@ -8,10 +8,10 @@ import sys
 PR_SET_PDEATHSIG = 1
 
 
-def end_with_parent(parent: int) -> None:
-    """Have this process get SIGTERM when that parent ends, even by SIGKILL. Only Linux can."""
+def end_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
+    """Have this process get that signal when its parent ends, even by SIGKILL. Only Linux can."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
     if os.getppid() != parent:  # too late for the kernel to tell
         os._exit(1)
 

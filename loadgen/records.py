@@ -8,7 +8,7 @@ from numpy.lib import format as npy
 from numpy.lib.format import open_memmap
 
 from loadgen.errors import FleetmarkError
-from loadgen.status import OK, UNANSWERED
+from loadgen.status import OK
 
 COLUMNS = {"due": "<i8", "sent": "<i8", "done": "<i8", "status": "<u2", "model": "u1", "worker": "<u2"}
 
@@ -30,10 +30,6 @@ class Records:
     @property
     def errors(self) -> int:
         return int(np.count_nonzero(self.status))
-
-    @property
-    def unanswered(self) -> int:
-        return sum(int(np.count_nonzero(self.status == code)) for code in UNANSWERED)
 
     @property
     def duration_s(self) -> float:

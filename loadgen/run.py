@@ -2,6 +2,8 @@
 
 from itertools import product
 
+import numpy as np
+
 from loadgen import point
 from loadgen.bench import Bench, PointFailed, progress
 from loadgen.closed_loop import measure_offline, measure_stream
@@ -13,6 +15,7 @@ from loadgen.options import OFFLINE, SERVER
 from loadgen.plan import Step
 from loadgen.records import Records
 from loadgen.results import ResultsWriter, finished_keys, load_records
+from loadgen.status import UNANSWERED
 from loadgen.subject import NoBound, Subject, find_subject
 from loadgen.textfile import printable
 from loadgen.verdict import INVALID
@@ -86,7 +89,7 @@ def _require_serving(subject: Subject, records: Records | None) -> None:
                 f"{printable(target.model)} is no longer served: {error} If the server was restarted, wait until "
                 f"the model is loaded, and {resume}"
             ) from None
-    if records and records.unanswered == len(records):
+    if records and np.isin(records.status, UNANSWERED).all():
         raise FleetmarkError(
             f"the server answers no query in time. When it does, or with a longer --timeout, {resume}"
         )

@@ -91,7 +91,10 @@ class Director:
         if not self.points:
             results.remove_if_empty(folder)
             return
-        print(f"\n{format_summary(summary)}", flush=True)
+        try:
+            print(f"\n{format_summary(summary)}", flush=True)
+        except OSError as error:
+            progress(f"fleetmark: cannot write the output: {error.strerror}.")
         progress(f"Results are in {folder}")
         _write_report(folder)
         if not self.status.startswith("fleetmark:"):

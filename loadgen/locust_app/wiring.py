@@ -26,9 +26,17 @@ runners.HEARTBEAT_LIVENESS = max(runners.HEARTBEAT_LIVENESS, 6)
 # Each point's verdict judges the generator's CPU, and polling for an exact send would set this warning off.
 runners.CPU_WARNING_THRESHOLD = 1000
 
-# Locust forks the workers of --processes before `init`. Orphaned, they would go on sending for a minute.
-_forking_workers, _parent = True, os.getpid()
-os.register_at_fork(after_in_child=lambda: end_with_parent(_parent) if _forking_workers else None)
+# Locust forks the workers of --processes between this import and `init`.
+_forking = [os.getpid()]
+
+
+def _tie_to_parent() -> None:
+    """Orphaned, a worker would go on sending for a minute."""
+    if _forking:
+        end_with_parent(_forking.pop())
+
+
+os.register_at_fork(after_in_child=_tie_to_parent)
 
 
 def _scenario() -> str:
@@ -43,8 +51,7 @@ def _add_flags(parser: Any) -> None:
 
 @events.init.add_listener
 def _init(environment: Environment, web_ui: WebUI | None = None, **_: Any) -> None:
-    global _forking_workers
-    _forking_workers = False
+    _forking.clear()
     runner, options = environment.runner, environment.parsed_options
     assert runner and options
     if not options.print_stats:  # Locust's own table has rounded percentiles, and would stand beside ours

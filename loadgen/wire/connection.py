@@ -7,6 +7,7 @@ import socket
 import ssl
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any, Protocol
 
 import gevent
@@ -20,6 +21,8 @@ from loadgen.wire.request import Part, Query, Request
 from loadgen.wire.timer import READ, WRITE
 
 WOULD_BLOCK = (BlockingIOError, InterruptedError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+OPEN_AHEAD_S = 5.0
+LEFT_FOR_CONTROL = 4
 MSG_MORE = getattr(socket, "MSG_MORE", 0)
 # One callback runs at a time and is done with these bytes when it returns, so all connections share them.
 _BUFFER = memoryview(bytearray(256 * 1024))
@@ -63,15 +66,17 @@ class Pool:
     def open_ahead(self, queries: int) -> None:
         """Open connections for that many queries in flight. The run opens any that are still missing."""
         opening: list[Connection] = []
-        with gevent.Timeout(5, False):
+        with gevent.Timeout(OPEN_AHEAD_S, False):
             while (missing := self.connections_for(queries) - len(self.connections)) > 0:
                 opening = [self.open_one() for _ in range(min(missing, self.opened_together))]
                 while not all(connection.is_ready() or connection.closed for connection in opening):
                     gevent.sleep(0.0001)
                 if any(connection.closed for connection in opening):
                     return
-        for connection in opening:
-            if not connection.is_ready():
+        if unaccepted := [connection for connection in opening if not connection.is_ready()]:
+            # The server may be out of open files, and the control calls need one too.
+            spare = islice(self.connections - set(unaccepted), LEFT_FOR_CONTROL)
+            for connection in [*unaccepted, *spare]:
                 connection.close()
 
     def in_flight(self) -> list[Query]:

@@ -1,13 +1,15 @@
-"""A process that takes a worker's shared memory back from the servers if the worker is killed.
+"""Takes back the shared memory that a worker could not: a server keeps a region until it is unregistered.
 
-A server keeps a region, and so its memory, until someone unregisters it. The guard waits for its standard input
-to close, which even SIGKILL brings about. A worker that ends in order does the job itself, and ends the guard.
+A guard process does it for a worker that is killed. It waits for its standard input to close, which even SIGKILL
+brings about. What a frozen server could not be told, the next worker takes back.
 """
 
 import json
+import os
+import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 
@@ -27,8 +29,9 @@ _WAIT = (
 
 @contextmanager
 def guarding(job: Job) -> Iterator[None]:
+    _unregister(job.urls, job.access, str(job.shared_memory), _is_abandoned)
     # Through the pipe, because other users can read a command line, and the headers may be secret.
-    orders: Json = {"path": sys.path, "prefix": region_prefix(), "kind": job.shared_memory}
+    orders: Json = {"path": sys.path, "prefix": region_prefix(os.getpid()), "kind": job.shared_memory}
     orders |= {"urls": job.urls, "access": asdict(job.access)}
     with subprocess.Popen(
         [sys.executable, "-I", "-c", _WAIT],
@@ -49,9 +52,25 @@ def guarding(job: Job) -> Iterator[None]:
 def take_back(orders: Json) -> None:
     for file in SYSTEM_FOLDER.glob(f"{orders['prefix']}*"):  # the worker was killed while it filled this one
         file.unlink(missing_ok=True)
-    for url in orders["urls"]:
-        server = Control(parse_url(url), Access(**orders["access"]))
+    access = Access(**orders["access"])
+    _unregister(orders["urls"], access, orders["kind"], lambda region: region.startswith(orders["prefix"]))
+
+
+def _unregister(urls: list[str], access: Access, kind: str, is_chosen: Callable[[str], bool]) -> None:
+    for url in urls:
+        server = Control(parse_url(url), access)
         with suppress(FleetmarkError):
-            for region in server.regions(orders["kind"]):
-                if region.startswith(orders["prefix"]):
-                    server.unregister_memory(orders["kind"], region)
+            for region in filter(is_chosen, server.regions(kind)):
+                server.unregister_memory(kind, region)
+
+
+def _is_abandoned(region: str) -> bool:
+    """Whether a worker made it that has ended, or this one for an earlier job."""
+    owner = re.match(r"fleetmark-([1-9]\d{0,6})-", region)
+    if not owner or not region.startswith(region_prefix(pid := int(owner[1]))):
+        return False
+    try:
+        os.kill(pid, 0)  # only asks
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return pid == os.getpid()

@@ -1,10 +1,12 @@
 """Requests whose tensors lie in memory shared with the server. Only regions made here are ever touched."""
 
+import hashlib
 import mmap
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -16,13 +18,22 @@ from loadgen.wire.codec import Arrays, Place, tensor_bytes
 
 ALIGNMENT = 256
 SYSTEM_FOLDER = Path("/dev/shm")
-_TOKEN = secrets.token_hex(6)  # containers that share a server may have the same process ids
 _numbers = count()
 
 
-def region_prefix() -> str:
-    """How the name of each region of this process starts, and no other's."""
-    return f"fleetmark-{os.getpid()}-{_TOKEN}-"
+def region_prefix(pid: int) -> str:
+    """How the name of each region of that process starts, and no other's."""
+    return f"fleetmark-{pid}-{_pid_namespace()}-"
+
+
+@cache
+def _pid_namespace() -> str:
+    """Tells apart the containers and machines that reach one server, whose process ids may be the same."""
+    try:
+        place = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return secrets.token_hex(6)
+    return hashlib.sha256(place.encode()).hexdigest()[:12]
 
 
 def aligned(size_bytes: int) -> int:
@@ -35,7 +46,7 @@ class Region:
     def __init__(
         self, kind: str, content: bytes | bytearray, servers: list[Control], cleanup: ExitStack
     ) -> None:
-        self.name = f"{region_prefix()}{next(_numbers)}"
+        self.name = f"{region_prefix(os.getpid())}{next(_numbers)}"
         self._kind, self._size = kind, len(content)
         with ExitStack() as registering:
             if kind == "system":
