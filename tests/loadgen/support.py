@@ -48,11 +48,11 @@ class OneWorker:
         self.worker = None
 
 
-def measure_into(folder, plan=None, resume=False, **options):
+def measure_into(folder, plan=None, resume=False, generator=None, **options):
     checked = check_steps(make_steps(plan, parse_values({"warmup": 0.05} | options)))
     writer = ResultsWriter(choose_folder(str(folder), resume))
     try:
-        run_steps(checked, OneWorker(), writer)
+        run_steps(checked, generator or OneWorker(), writer)
     finally:
         writer.close()
     return writer.summary["points"]
