@@ -1,5 +1,7 @@
 """The scenarios that wait for answers: Offline, SingleStream and MultiStream."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from loadgen.bench import Bench, progress
@@ -13,6 +15,7 @@ DEFAULT_DURATION_S = 10.0
 ROUNDS = 3  # answers for each query in flight, at the least: fewer would measure only ramp and drain
 STALL = 0.7  # of the best rate so far
 LONG_STEP_S, LONG_STEP_GAIN = 5.0, 1.25
+FIRST_STEP_S = 2.0  # at the most
 
 
 def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Saturation, list[str]]:
@@ -24,7 +27,12 @@ def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Satur
     best_qps, failed = 0.0, list[str]()
 
     def step(concurrency: int) -> Outcome:
-        outcome = bench.unrecorded(bench.closed_loop(concurrency, step_s, concurrency))
+        load = bench.closed_loop(concurrency, step_s, concurrency)
+        if best_qps and not bench.options.timeout:
+            # Far past saturation Triton drops answers over HTTP, and a step need not wait a minute for them.
+            patience_s = max(LONG_STEP_S, 20 * max(concurrency / best_qps, bench.idle_s))
+            load = replace(load, timeout_s=min(load.timeout_s, patience_s))
+        outcome = bench.unrecorded(load)
         progress(f"  {concurrency:,} in flight: {outcome.records.qps:,.1f} queries/s")
         return outcome
 
@@ -48,9 +56,8 @@ def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Satur
                 return None
         return records.qps
 
-    # A GPU's rate can stand still over a few batch sizes and then rise again, so two full batches are tried.
-    full_batch = max((model.max_batch_size or 0) * (model.device == "gpu") for model in bench.subject.models)
-    saturation = find_saturation(rate_at, bench.options.max_in_flight, 2 * full_batch // bench.batch_size)
+    start = 1 if latency_limit_ms else _first_concurrency(bench)
+    saturation = find_saturation(rate_at, bench.options.max_in_flight, start)
     if saturation.capped:
         limit = f"--max-in-flight ({bench.options.max_in_flight:,})"
         return saturation, [
@@ -61,6 +68,16 @@ def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Satur
             f"The server was not saturated: at {saturation.concurrency:,} in flight, {failed[0]}"
         ]
     return saturation, []
+
+
+def _first_concurrency(bench: Bench) -> int:
+    """Two full batches where a GPU batches: below that, its rate can stand still and then rise again."""
+    model = bench.subject.models[0]
+    if not (model.device == "gpu" and model.dynamic_batching and model.max_batch_size):
+        return 1
+    two_batches = 2 * model.max_batch_size // bench.batch_size
+    # Batching may gain nothing, and the doubling needs room for two more steps.
+    return max(1, min(two_batches, int(FIRST_STEP_S / bench.idle_s), bench.options.max_in_flight // 4))
 
 
 def measure_offline(bench: Bench) -> Json:

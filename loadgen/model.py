@@ -30,6 +30,7 @@ class Model:
     backend: str | None
     device: str | None
     gpus: int | None  # on one server
+    dynamic_batching: bool = False
 
 
 def choose_model(server: Control, name: str | None, runtime: str | None, precision: str | None) -> str:
@@ -107,6 +108,7 @@ def describe(server: Control, name: str, version: str = "") -> Model:
         backend=config.get("backend") or config.get("platform") or metadata.get("platform") or None,
         device="gpu" if gpus else "cpu" if on_cpu else None,
         gpus=len(gpus) or None,
+        dynamic_batching="dynamic_batching" in config,
     )
 
 

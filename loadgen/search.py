@@ -19,14 +19,14 @@ class Saturation:
     cut_short: bool = False  # `rate_at` ended the search before any plateau
 
 
-def find_saturation(rate_at: Callable[[int], float | None], most: int, least: int = 1) -> Saturation:
-    """Double the concurrency until two doublings in a row gain under 3%, and at least up to `least`.
+def find_saturation(rate_at: Callable[[int], float | None], most: int, start: int = 1) -> Saturation:
+    """Double the concurrency until two doublings in a row gain under 3%.
 
     `rate_at` returns None to end the search, as when queries fail. Short of the plateau the answer is then
     that very concurrency, so that the measurement shows the failure and no false capacity.
     """
     rates: dict[int, float] = {}
-    concurrency, flat = 1, 0
+    concurrency, flat = start, 0
     while True:
         rate = rate_at(concurrency)
         best = max(rates.values(), default=0.0)
@@ -38,7 +38,7 @@ def find_saturation(rate_at: Callable[[int], float | None], most: int, least: in
         rates[concurrency] = rate
         if concurrency >= most and not flat:
             return Saturation(concurrency, rate, capped=True)
-        if (flat >= 2 and concurrency >= least) or concurrency >= most:
+        if flat == 2 or concurrency >= most:
             break
         concurrency = min(2 * concurrency, most)
     best = max(rates.values())

@@ -4,6 +4,7 @@ import fcntl
 import termios
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import count
 from urllib.parse import quote
 
 import httptools
@@ -21,6 +22,7 @@ class HttpPool(Pool):
     def __init__(self, address: Address, job: Job, requests: list[Request]) -> None:
         super().__init__(address, job.access, "http/1.1")
         self.idle: list[HttpConnection] = []
+        self.numbers = count()
         heads = [_head(address, job, request) for request in requests]
         # For each request: the whole message when it is small, else its head alone.
         self._messages = [h if r.span else h + r.body for h, r in zip(heads, requests, strict=True)]
@@ -34,6 +36,12 @@ class HttpPool(Pool):
 
     def connections_for(self, queries: int) -> int:
         return max(queries, 32) if self._greeting else queries  # enough for a burst
+
+    def open_ahead(self, queries: int) -> None:
+        super().open_ahead(queries)
+        # Every load takes them in the same order. An overload leaves on top those that were answered last,
+        # which all lie on the server's busiest thread, and the next load would measure that thread alone.
+        self.idle.sort(key=lambda connection: -connection.number)
 
     def open_one(self) -> Connection:
         self.idle.append(HttpConnection(self, self._greeting))
@@ -75,6 +83,7 @@ class HttpConnection(Connection):
 
     def __init__(self, pool: HttpPool, greeting: bytes = b"") -> None:
         super().__init__(pool)
+        self.number = next(pool.numbers)
         self.query: Query | None = None
         self._code = 0  # the status of a complete answer
         self._reusable = self._used = False

@@ -27,15 +27,18 @@ class Behaviour:
     token: str | None = None
     prefix: str = ""
     max_body_bytes: int = 10**9
+    config: dict | None = None  # Triton's, for both models
 
 
 class Server:
     def __init__(self, behaviour):
         self.b = behaviour
         self.seen = []
+        self.connections = {}  # each one's number
         self.free_at = [0.0] * behaviour.slots
 
     async def connection(self, reader, writer):
+        self.connections[writer] = len(self.connections)
         try:
             while True:
                 head = await asyncio.wait_for(
@@ -70,6 +73,8 @@ class Server:
                 return self.reply(
                     200, {"inputs": [{"name": "x"} | tensor], "outputs": [{"name": "y"} | tensor]}
                 )
+            case ["models", "a" | "b", "config"] if self.b.config:
+                return self.reply(200, self.b.config)
             case ["models", model, "infer"]:
                 return await self.infer(
                     model, body[int(headers["inference-header-content-length"]) :], writer
@@ -78,7 +83,8 @@ class Server:
 
     async def infer(self, model, data, writer):
         b, now = self.b, time.monotonic()
-        self.seen.append({"time": now, "model": model, "crc": zlib.crc32(data)})
+        connection = self.connections[writer]
+        self.seen.append({"time": now, "model": model, "crc": zlib.crc32(data), "connection": connection})
         number = len(self.seen)
         if len(data) > b.max_body_bytes:
             return self.reply(413, {"error": "too large"})

@@ -1,6 +1,7 @@
 """The scenarios against a server of known behaviour. Margins are wide: these check behaviour, not speed."""
 
 import os
+import re
 import signal
 import threading
 import time
@@ -104,6 +105,21 @@ def test_offline_saturates_the_server_without_a_hint_and_leaves_warm_up_out(know
     assert point["samples_per_s"] == 4 * point["qps"]
     assert point["queries"] < len(server.seen())
     assert len({query["crc"] for query in server.seen()}) > 100
+
+
+def test_a_load_takes_the_same_connections_whatever_came_before_it(known, measure):
+    server = known(service_ms=10, slots=2)
+    point = measure(server.url, scenario="offline", duration=0.3)
+    used = [query["connection"] for query in server.seen()[1:]]  # without the first contact
+    assert len(set(used)) >= 4 * point["concurrency"]
+    assert set(used[-point["queries"] :]) == set(sorted(set(used))[: point["concurrency"]])
+
+
+@pytest.mark.parametrize(("kind", "first"), [("KIND_GPU", 8), ("KIND_CPU", 1)])
+def test_offline_starts_with_two_full_batches_where_a_gpu_batches(known, measure, capsys, kind, first):
+    config = {"max_batch_size": 16, "dynamic_batching": {}, "instance_group": [{"kind": kind, "gpus": [0]}]}
+    measure(known(service_ms=10, slots=1, config=config).url, scenario="offline", batch_sizes=4, duration=0.1)
+    assert re.search(r"(\d+) in flight", capsys.readouterr().err)[1] == str(first)
 
 
 def test_one_failure_while_offline_doubles_is_not_taken_for_the_limit(known, measure):

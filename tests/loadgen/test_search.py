@@ -50,12 +50,6 @@ def test_offline_takes_the_smallest_concurrency_on_the_plateau():
     assert find_saturation(rates.__getitem__, 8192) == Saturation(16, 805)
 
 
-def test_a_pause_below_a_full_batch_is_not_taken_for_the_plateau():
-    rates = {1: 177, 2: 244, 4: 249, 8: 224, 16: 270, 32: 271, 64: 270}
-    assert find_saturation(rates.__getitem__, 8192).concurrency == 2
-    assert find_saturation(rates.__getitem__, 8192, least=16) == Saturation(16, 271)
-
-
 def test_failures_short_of_the_plateau_are_measured_and_not_taken_for_it():
     assert find_saturation({1: 100, 2: 200}.get, 8192).concurrency == 4
     assert find_saturation({1: 100, 2: 200, 4: 201}.get, 8192).concurrency == 2
