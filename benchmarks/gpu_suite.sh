@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Measures the suite on one GPU in the least time: all models are exported and compiled side by side, and one
+# server holds them for every plan. Both precisions at once need about 70 GB of GPU memory, so on an 80 GB card give one.
+#   [MODELS="resnet50 ncf"] [PRECISIONS="fp16"] benchmarks/gpu_suite.sh RESULTS [RUN...]
+# Each RUN is the arguments of one `fleetmark run`, in quotes. Running it again finishes what is missing.
+set -euo pipefail
+out=${1:?name a results folder}
+shift
+models=${MODELS:-resnet50 ssd300 bert_base bert_large gnmt ncf dlrm transformer_xl_base transformer_xl_large tacotron2 waveglow gpt2}
+precisions=${PRECISIONS:-fp32 fp16}
+[ $# -gt 0 ] || set -- "suite --model ${models// /,} --precision ${precisions// /,}"
+
+variants=()
+for model in $models; do
+    for precision in $precisions; do
+        variants+=("${model}_torch_$precision")
+        echo "$model --precision $precision"
+    done
+done > >(OMP_NUM_THREADS=4 xargs -L 1 -P 0 fleetmark export --runtime torch >/dev/null)
+wait $!
+
+coproc server { exec fleetmark serve "${variants[@]/#/--model=}" --http-port 0 --grpc-port 0 --metrics-port 0; }
+server_pid=$!
+trap 'kill $server_pid 2>/dev/null; wait' EXIT
+url= metrics=
+while [ -z "$metrics" ] && read -r -u "${server[0]}" service address; do
+    case $service in HTTP) url=$address ;; metrics) metrics=$address ;; esac
+done
+[ -n "$metrics" ] || exit 2
+
+status=0
+for run in "$@"; do
+    read -r -a arguments <<<"$run"
+    fleetmark run "${arguments[@]}" --url "$url" --metrics-url "$metrics" --out "$out" --resume || status=$?
+done
+exit $status
