@@ -4,6 +4,7 @@ On the CPU an instance runs the network itself. On a GPU it only unpacks request
 each batch to that GPU's worker.
 """
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +20,8 @@ class TritonPythonModel(Backend):
             scratch = version_dir.parents[2]
             self.worker = GpuClient(worker_dir(scratch, self.config["name"], version_dir.name, self.gpu))
             return
+        # Threads that spin for each other take many times as long once the generator has one of their cores.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         import torch
 
         from exporters import torch_format
