@@ -157,7 +157,8 @@ def _write_onnx(variant: Variant, source: Network, version_dir: Path) -> tuple[R
     # A graph is full of cycles, and its weights would stay in memory beside those that the check loads.
     del model
     gc.collect()
-    return onnx_format.runner(version_dir), facts
+    # The overflow of this CPU's integer kernels is no part of an engine's error.
+    return onnx_format.runner(version_dir, integer_kernels=variant.runtime == "onnx"), facts
 
 
 # Each writes a variant's files, and returns a way to run them and what it adds to the description.

@@ -38,16 +38,18 @@ def weight_bytes(model: ir.Model) -> int:
     return sum(value.const_value.nbytes for value in values if value.const_value is not None)
 
 
-def open_session(path: Path) -> onnxruntime.InferenceSession:
+def open_session(path: Path, integer_kernels: bool = True) -> onnxruntime.InferenceSession:
+    """Without `integer_kernels`, a quantised graph rounds where it says, and computes in floating point."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.disable_quant_qdq", "0" if integer_kernels else "1")
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def runner(version_dir: Path) -> Runner:
-    session = open_session(model_path(version_dir))
+def runner(version_dir: Path, integer_kernels: bool = True) -> Runner:
+    session = open_session(model_path(version_dir), integer_kernels)
     names: Sequence[str] = [tensor.name for tensor in session.get_inputs()]
 
     def run(inputs: Arrays) -> Arrays:

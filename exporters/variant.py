@@ -18,7 +18,7 @@ from exporters.names import PRECISIONS, PRECISIONS_OF, RUNTIMES, WEIGHTS, check_
 from exporters.network import Network
 
 # Raise this when a change outside exporters/suite/ alters what an export contains.
-REVISION = 1
+REVISION = 2
 SYNTHETIC_SAMPLES = 8
 # The source and the variant are in memory together, and a converter may hold one more copy.
 COPIES_IN_MEMORY = 3

@@ -51,6 +51,19 @@ def test_an_outlying_feature_does_not_drown_the_others(tmp_path):
     assert np.linalg.norm(y - x @ weight) < 0.05 * np.linalg.norm(x @ weight)
 
 
+def test_a_graph_for_tensorrt_is_checked_without_kernels_that_overflow(tmp_path):
+    # Two products of the largest steps overflow the 16-bit sums of a CPU without VNNI.
+    x, weight = np.ones((4, 16), np.float32), np.ones((16, 16), np.float32)
+    model = ir.from_onnx_text(
+        '<ir_version: 10, opset_import: ["": 20]> g (float[4,16] x) => (float[4,16] y) {y = MatMul(x, w)}',
+        initializers=[ir.tensor(weight, name="w")],
+    )
+    int8.quantise(model, [[x]], scratch=tmp_path, weight_bits=8)
+    onnx_format.save(model, tmp_path)
+    (y,) = onnx_format.runner(tmp_path, integer_kernels=False)([x])
+    np.testing.assert_allclose(y, x @ weight, rtol=0.01)
+
+
 def test_the_users_samples_set_the_scales_and_some_are_held_back_for_the_check(tmp_path):
     images = np.random.default_rng(0).integers(100, 131, (12, 64, 64, 3))
     np.savez(tmp_path / "grey.npz", image=images)
