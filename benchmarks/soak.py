@@ -5,6 +5,7 @@ graph, so that many queries pass through the generator, Triton and the embedded 
 """
 
 import argparse
+import re
 import subprocess
 import sys
 import tempfile
@@ -53,13 +54,19 @@ def write_model(repo: Path) -> None:
     (repo / "soak/config.pbtxt").write_text(CONFIG)
 
 
+def memory_bytes(pid: int) -> int:
+    """Without the pages of mapped files, whose eviction on a busy machine would hide a leak."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * sum(map(int, re.findall(r"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB", status, re.M)))
+
+
 def usage(pid: int) -> Usage:
     """Summed over a process and its descendants."""
     root, each = psutil.Process(pid), []
     for process in (root, *root.children(recursive=True)):
         connections = len(process.net_connections("tcp"))
         each.append(
-            (process.memory_info().rss, process.num_fds() - connections, connections, process.num_threads())
+            (memory_bytes(process.pid), process.num_fds() - connections, connections, process.num_threads())
         )
     return Usage(*np.sum(each, axis=0))
 
@@ -91,7 +98,7 @@ def soak(
                 time.sleep(max(0, started + step * SAMPLE_S - time.monotonic()))
                 if run.poll() is not None:
                     break
-                with suppress(psutil.NoSuchProcess):
+                with suppress(psutil.NoSuchProcess, FileNotFoundError):
                     samples["generator"].append(usage(run.pid))
                     samples["server"].append(usage(server.pid))
             said.append(run.stderr.read())
