@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -6,6 +7,8 @@ import pytest
 
 from fleetmark.embedded import install
 from loadgen.errors import FleetmarkError
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # as the command does
 
 # `make test` has two lanes. These tests judge by the clock or look through /dev/shm, so they take turns in one.
 # They mostly wait, which leaves a core to the other lane.

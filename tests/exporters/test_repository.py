@@ -61,7 +61,9 @@ def test_a_damaged_model_is_written_again(repo):
     assert contents(repo) == before
 
 
-@pytest.mark.parametrize(("largest", "sizes"), [(1, [1]), (4096, [1024, 4096]), (5000, [1024, 4096, 5000])])
+@pytest.mark.parametrize(
+    ("largest", "sizes"), [(1, [1]), (16384, [1024, 16384]), (20000, [1024, 16384, 20000])]
+)
 def test_the_default_sweep_ends_at_the_largest_batch(tmp_path, largest, sizes):
     assert read_description(export(tmp_path, max_batch_size=largest))["batch_sizes"] == sizes
 
