@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -16,9 +17,15 @@ TIMED = (
     "tests/analysis/test_replicas.py",
     "tests/faults/",
     "tests/loadgen/test_locust.py",
+    "tests/loadgen/test_run_command.py",
     "tests/loadgen/test_scenarios.py",
     "tests/loadgen/test_triton.py",
 )
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and the commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook
