@@ -1,5 +1,6 @@
 """A CSV file with a header, as spreadsheets save it: columns are found by the words of their titles."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from loadgen.errors import FleetmarkError
 from loadgen.textfile import Numbers, Row, words
+
+PER_WORDS = {"/", "per", "pro", "par", "por"}
 
 
 @dataclass(frozen=True)
@@ -59,3 +62,8 @@ def column_of(titles: list[str], *choices: str, but: tuple[int | None, ...] = ()
     """The first column whose title holds one of the words. Earlier words win."""
     matches = (n for word in choices for n, title in enumerate(titles) if word in words(title))
     return next((n for n in matches if n not in but), None)
+
+
+def title_parts(title: str) -> list[str]:
+    """Its words, numbers and slashes, from which a unit is read."""
+    return re.findall(r"\d+|[^\W\d_]+|/", title.casefold())

@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
+from itertools import pairwise
 from pathlib import Path
 
-from fleetmark.analysis.sheet import Sheet, column_of
+from fleetmark.analysis.sheet import PER_WORDS, Sheet, column_of, title_parts
 from fleetmark.sizing.dates import timestamp
 from fleetmark.sizing.options import Options
 from loadgen.errors import FleetmarkError
@@ -23,6 +24,9 @@ HOURS_IN: dict[str, float] = {
 }
 HOURS_IN |= {"year": 8760, "yearly": 8760, "annual": 8760, "week": 168, "weekly": 168}
 HOURS_IN |= {"minute": 1 / 60, "second": 1 / 3600, "sec": 1 / 3600}
+HOURS_IN |= {"yr": 8760} | dict.fromkeys(("h", "hr", "hour", "hourly"), 1)
+# What else a price can be for.
+UNIT_WORDS = {"gpu", "gpus", "x", "card", "replica", "instance", "node", "server"}
 GPUS_IN_TITLE = re.compile(r"\b([1-9]\d*) ?(?:x )?gpus?\b")
 CURRENCIES = ("usd", "eur", "gbp", "jpy", "chf", "cad", "aud", "inr", "cny", "sek", "$", "€", "£", "¥", "₹")
 CURRENCY = re.compile("|".join(map(re.escape, CURRENCIES)), re.IGNORECASE)
@@ -110,17 +114,31 @@ def _from_row(sheet: Sheet, row: Row, day: date | None, orders: Sequence[bool]) 
     columns = _columns(sheet.header.cells)
     name, amount, dated, currency, count = (sheet.text(row, column) for column in columns)
     title = sheet.text(sheet.header, columns[1])
+    with sheet.reading(sheet.header):
+        hours = _hours(title)
     with sheet.reading(row):
         if not words(name):
             raise ValueError("the GPU has no name")
         if not amount:
             raise ValueError(f"{name} has no price")
-        hours = next((HOURS_IN[word] for word in words(title) if word in HOURS_IN), 1)
         gpus = _amount(count) if count and "gpu" not in words(title) else 1  # a price of a whole instance
         if stated := GPUS_IN_TITLE.search(" ".join(words(title))):  # as in `price per 8 GPUs`
             gpus = int(stated[1])
         unit = _currency(currency) or currency.upper() or _currency(amount) or _currency(title)
         return Price(name, _amount(amount, sheet.parse) / hours / gpus, unit, _day(dated, orders) or day)
+
+
+def _hours(title: str) -> float:
+    """How long the price pays for. A period with a count is a contract's, as in `per hour, 1 year reserved`."""
+    parts = title_parts(title)
+    periods = {HOURS_IN[b] for a, b in pairwise(["", *parts]) if b in HOURS_IN and not a.isdecimal()}
+    if len(periods) == 1:
+        return periods.pop()
+    plain = [part for part in parts if not part.isdecimal()]
+    for_each = {b for a, b in pairwise(plain) if a in PER_WORDS}
+    if HOURS_IN.keys() & parts or for_each - UNIT_WORDS:
+        raise ValueError(f"{title!r} has no clear period. Use `price_per_hour`, or day, week, month or year")
+    return 1
 
 
 def _amount(text: str, parse: Callable[[str], float] = parse_number) -> float:

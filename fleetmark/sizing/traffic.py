@@ -1,12 +1,11 @@
 """A traffic curve: a CSV of time and rate, in which each rate holds until the next row."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from fleetmark.analysis.sheet import Sheet, column_of
+from fleetmark.analysis.sheet import PER_WORDS, Sheet, column_of, title_parts
 from fleetmark.sizing.dates import seconds_of_day, timestamp
 from loadgen.errors import FleetmarkError
 from loadgen.textfile import Row, parse_number, read_rows, words
@@ -20,6 +19,7 @@ SECONDS_IN = {
 }
 RATE_WORDS = ("qps", "rps", "rate", "rpm", "qpm", "queries", "requests", "req", "traffic", "load", "value")
 SCALE_WORDS = {"k", "thousand", "thousands", "million", "millions"}
+WINDOW_WORDS = {"peak", "max", "maximum", "mean", "avg", "average"}
 TIME_WORDS = ("time", "timestamp", "datetime", "date", "t", *SECONDS_IN)
 
 
@@ -104,22 +104,25 @@ def _rate_column(sheet: Sheet) -> int:
 
 
 def _period_s(title: str) -> int:
-    """The time over which the rate column counts queries."""
-    parts = re.findall(r"\d+|[^\W\d_]+|/", title.casefold())
+    """The time over which the rate column counts queries. Any other time is a window, as in `hourly peak qps`."""
+    parts = title_parts(title)
     if SCALE_WORDS & set(parts):
         raise ValueError(f"{title!r} is scaled. Write the rates in full, under the title `qps`")
+    if named := [part for part in parts if part in ("qps", "rps", "qpm", "rpm")]:
+        return SECONDS_IN.get(named[0], 1)
+    periods = []  # each with its count, if it has one
     for n, part in enumerate(parts):
-        if part in ("qps", "rps"):  # any time that follows is a window, as in `qps (5 min mean)`
-            return 1
         count = int(parts[n - 1]) if n and parts[n - 1].isdecimal() else None
-        unit_s = SECONDS_IN.get("min" if count and part == "m" else part)
-        if unit_s and (count is None or part in ("rpm", "qpm")):
-            return unit_s
-        if unit_s and count and n > 1 and parts[n - 2] in ("per", "/"):
-            return count * unit_s
-        if unit_s and not {"qps", "rps", "per", "/"} & set(parts[n:]):
-            raise ValueError(f"{title!r} has no clear unit. Use `qps`, or a title like `requests per 5 min`")
-    return 1
+        if unit_s := SECONDS_IN.get("min" if count and part == "m" else part):
+            if PER_WORDS & set(parts[: n - bool(count)][-1:]):
+                return (count or 1) * unit_s
+            periods.append((count, unit_s))
+    if not periods and not PER_WORDS & set(parts):
+        return 1
+    if len(periods) == 1 and periods[0][0] is None and not WINDOW_WORDS & set(parts):
+        return periods[0][1]
+    # As in `requests (5 min)`, `daily peak load`, `requests per week`, or `Anfragen pro Stunde`.
+    raise ValueError(f"{title!r} has no clear unit. Use `qps`, or a title like `requests per 5 min`")
 
 
 def _starts(sheet: Sheet, labels: list[str], title: str) -> tuple[list[float], bool]:

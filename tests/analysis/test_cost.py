@@ -154,6 +154,8 @@ def test_a_bad_traffic_curve_is_refused(file, rows, message):
         ("qps (5 min mean)", 600),
         ("1 min mean of requests per second", 600),
         ("p99 rpm", 10),
+        ("hourly peak qps", 600),
+        ("daily maximum of requests per minute", 10),
     ],
 )
 def test_the_rate_s_title_gives_its_period(file, title, qps):
@@ -166,6 +168,9 @@ def test_the_rate_s_title_gives_its_period(file, title, qps):
         ("avg qps,max qps", "could be 'avg qps' or 'max qps'"),
         ("requests (5 min),errors", "no clear unit"),
         ("qps (thousands),errors", "is scaled"),
+        ("requests/Stunde,errors", "no clear unit"),
+        ("requests per week,errors", "no clear unit"),
+        ("daily peak load,errors", "no clear unit"),
     ],
 )
 def test_a_rate_s_title_that_is_unclear_is_refused(file, titles, message):
@@ -179,9 +184,21 @@ def test_a_rate_s_title_that_is_unclear_is_refused(file, titles, message):
         ("price_per_second", 0.0005),
         ("price/minute", 0.03),
         ("weekly price", 302.4),
+        ("USD/yr", 15768),
+        ("price per GPU", 1.8),
+        ("price per hour (1 year reserved)", 1.8),
+        ("price per card and hour", 1.8),
         ("price per 8 GPUs", 14.4),
     ],
 )
 def test_the_price_s_title_gives_its_period_and_gpus(file, title, amount):
     (price,) = read_prices(Options(prices=str(file(f"gpu,{title}\nH100,{amount}\n"))))
     assert price.per_hour == pytest.approx(1.8)
+
+
+@pytest.mark.parametrize(
+    "title", ["Price (EUR/Monat)", "price_per_quarter", "EUR par GPU par mois", "price (1 year)"]
+)
+def test_a_price_for_an_unknown_period_is_not_taken_for_an_hour_s(file, title):
+    with pytest.raises(FleetmarkError, match=r"line 1: .* no clear period"):
+        read_prices(Options(prices=str(file(f"gpu,{title}\nH100,2000\n"))))
