@@ -5,6 +5,7 @@ import errno
 import io
 import os
 import signal
+import stat
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -32,6 +33,8 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     # SIGTERM unwinds like Ctrl-C, so that servers stop and half-written files go.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup has it ignored
+        signal.signal(signal.SIGHUP, _hang_up)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # else importing ONNX Runtime starts an uploader
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal without UTF-8 must not cost the results.
         sys.stdout.reconfigure(errors="replace")
@@ -55,6 +58,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
     print(f"fleetmark: {message}", file=sys.stderr)
     return EXIT_NOTHING_DONE
+
+
+def _hang_up(*_: object) -> None:
+    """A closed terminal unwinds too, so that `tune` puts a model back. Writing to it would fail on the way."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # both the shell and the kernel send one
+    for descriptor in (1, 2):
+        if stat.S_ISCHR(os.fstat(descriptor).st_mode):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    raise KeyboardInterrupt
 
 
 def _drop_output() -> None:

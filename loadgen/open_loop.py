@@ -21,6 +21,7 @@ MIN_PROBE_S = 2.0
 # An Offline point gives that rate more exactly than a quick closed loop does.
 ROUGH_START, EXACT_START = (0.8, 1.25), (0.9, 1.1)
 MAX_CONNECTIONS_AHEAD = 512
+SEARCH_STOPPED = "The search stopped, with no capacity found."
 NOT_IN_PROBES = ("gpus", "replicas", "device", "notes")
 
 
@@ -156,9 +157,7 @@ def _search(bench: Bench, offline_qps: float) -> Json:
     try:
         capacity = find_capacity(passes, start_share * saturated_qps, least_qps, options.max_qps, stride)
     except _SearchEnded:
-        return _searched_point(
-            bench, probes, Capacity(None, None), "The search stopped, with no capacity found."
-        )
+        return _searched_point(bench, probes, Capacity(None, None), SEARCH_STOPPED)
     if any(probe["confirming"] for probe in probes):
         failure = (
             f"No rate was confirmed: fresh runs failed down to {capacity.failing_qps or 0:,.6g} queries/s."

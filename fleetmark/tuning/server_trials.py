@@ -15,6 +15,7 @@ from fleetmark.tuning.settings import Settings, settings_of, with_settings
 from loadgen import results
 from loadgen.control import Control, Refused
 from loadgen.errors import FleetmarkError
+from loadgen.open_loop import SEARCH_STOPPED
 from loadgen.options import Options
 from loadgen.plan import Step
 
@@ -36,6 +37,12 @@ class ServerTrials:
 
     def capacity_qps(self, settings: Settings) -> float | None:
         point = self._measure(settings, self._options, "searching")
+        if point and self._runs == 1 and (not point["search"] or SEARCH_STOPPED in point["reasons"]):
+            # Taken for "no rate passes", a fault would let any other settings replace the user's.
+            raise FleetmarkError(
+                f"{self._model} could not be measured as it is, so nothing was changed. "
+                + " ".join(point["reasons"])
+            )
         if point is None or point["verdict"] == "invalid":
             return None
         if point["verdict"] != "valid":

@@ -48,6 +48,10 @@ def tune(options: Options, repo: Path, budget_s: float, folder: Path) -> int:
                     f"--budget {budget_s:g} ran out before {name} was measured as it is. Allow more seconds."
                 ) from None
             print(f"The budget of {budget_s:g} s is spent, with settings left to try.", file=sys.stderr)
+        except FleetmarkError:
+            if stage:
+                server.require_running()  # the trials see only that it stopped answering
+            raise
         finally:
             # Also after Ctrl-C or a fault: what was confirmed is kept.
             if standings:

@@ -1,4 +1,5 @@
 import shutil
+import signal
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from fleetmark.tuning.server_trials import ServerTrials
 from fleetmark.tuning.settings import Limits, Settings, limits_of, neighbours, settings_of, with_settings
 from loadgen.address import parse_url
 from loadgen.control import Control
+from loadgen.open_loop import SEARCH_STOPPED
 from loadgen.results import ResultsWriter
 
 LIMITS = Limits(query_size=1, max_batch_size=64, may_batch=True, bound_ms=100)
@@ -62,7 +64,8 @@ def instant_measurements(monkeypatch):
             raise KeyboardInterrupt
         verdict = "valid" if (options.qps or 0) <= 100 * instances else "invalid"
         writer = ResultsWriter(folder)
-        writer.add_point({"verdict": verdict, "duration_s": 4, "search": {"passing_qps": 100 * instances}})
+        search = {"passing_qps": 100 * instances}
+        writer.add_point({"verdict": verdict, "reasons": [], "duration_s": 4, "search": search})
         writer.close()
 
     monkeypatch.setattr("fleetmark.tuning.server_trials.run_locust", run_locust)
@@ -106,3 +109,38 @@ def test_the_budget_ends_a_trial_that_runs_on(triton, tmp_path, monkeypatch, cap
     ]
     assert main(["tune", *arguments]) == 0
     assert "the config stays as it is" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("search", "reasons"), [(None, []), ({"passing_qps": None}, [SEARCH_STOPPED])])
+def test_a_fault_in_the_first_search_is_no_start_to_beat(
+    triton, tmp_path, monkeypatch, capsys, search, reasons
+):
+    def run_locust(steps, folder, processes):
+        writer = ResultsWriter(folder)
+        writer.add_point(
+            {"verdict": "invalid", "reasons": [*reasons, "A worker was lost."], "search": search}
+        )
+        writer.close()
+
+    monkeypatch.setattr("fleetmark.tuning.server_trials.run_locust", run_locust)
+    triton.load("add_one")
+    assert main(["tune", "add_one", "--latency-ms=100", f"--url={triton.http_url}", f"--out={tmp_path}"]) == 2
+    assert "A worker was lost." in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["trial-1"]
+
+
+def test_a_closed_terminal_puts_the_model_back(instant_measurements, triton, client, tmp_path, monkeypatch):
+    def hang_up(trials, settings, qps):
+        passes(trials, settings, qps)
+        signal.raise_signal(signal.SIGHUP)
+
+    passes = ServerTrials.passes
+    monkeypatch.setattr(ServerTrials, "passes", hang_up)
+    triton.load("add_one")
+    found = client.get_model_config("add_one")
+    former = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        assert main([*instant_measurements, f"--url={triton.http_url}", f"--out={tmp_path}"]) == 130
+    finally:
+        signal.signal(signal.SIGHUP, former)
+    assert client.get_model_config("add_one") == found
