@@ -82,6 +82,8 @@ class Bench:
         with self._observer.watching():
             outcome = self._generator.run(load, label)
         telemetry = self._observer.result(outcome.records, self.batch_size)
+        if outcome.stopped and outcome.stopped.stopped == WORKER_LOST:
+            telemetry = Telemetry()  # the server also counted the queries whose records went with the worker
         return outcome, self._figures(outcome, telemetry, load)
 
     def point(self, figures: Json, verdict: Verdict) -> Json:

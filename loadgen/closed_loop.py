@@ -58,6 +58,10 @@ def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Satur
 
     start = 1 if latency_limit_ms else _first_concurrency(bench)
     saturation = find_saturation(rate_at, bench.options.max_in_flight, start)
+    if start > 1 and saturation.cut_short and not saturation.qps:
+        # Two batches may need more output slots than there are, and fewer queries may yet saturate the server.
+        failed.clear()
+        saturation = find_saturation(rate_at, bench.options.max_in_flight, 1)
     if saturation.capped:
         limit = f"--max-in-flight ({bench.options.max_in_flight:,})"
         return saturation, [

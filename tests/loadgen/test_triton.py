@@ -11,10 +11,11 @@ from tritonclient.http import InferenceServerClient
 from loadgen.address import parse_url
 from loadgen.control import Control, Refused
 from loadgen.errors import FleetmarkError
-from loadgen.job import Load
+from loadgen.job import WORKER_LOST, Load, Report
 from loadgen.plan import make_steps
 from loadgen.run import check_steps
-from tests.loadgen.support import OneWorker
+from loadgen.search import Saturation
+from tests.loadgen.support import OneWorker, measure_into
 from tests.loadgen.triton_models import SLEEP_S
 
 BRIEFLY = {"scenario": "offline", "concurrency": 4, "duration": 0.3}
@@ -177,3 +178,43 @@ def test_a_server_that_refuses_shared_memory_gets_its_flag_named(triton, measure
     monkeypatch.setattr(Control, "register_system_memory", refuse)
     with pytest.raises(FleetmarkError, match="--allow-client-shm"):
         measure(triton.http_url, model="sleeper", shared_memory="system", **BRIEFLY)
+
+
+def test_a_share_of_offline_is_of_the_point_with_the_same_shapes(triton, tmp_path):
+    shapes = ["ids:2; image:3,300,300", "ids:2; image:3,1,1"]
+    steps = [f'concurrency = 2\nshape = "{shape}"' for shape in shapes]
+    steps.append(f'offline_share = 0.3\nlatency_ms = 5000\nshape = "{shapes[0]}"')
+    (plan := tmp_path / "plan.toml").write_text("".join(f"[[step]]\n{step}\n" for step in steps))
+    options = {"url": triton.http_url, "model": "dynamic", "batch_sizes": 1, "duration": 0.2}
+    large, _, server = measure_into(tmp_path / "run", plan, **options)
+    assert server["offered_qps"] == pytest.approx(0.3 * large["qps"], rel=0.01)
+
+
+def test_the_queries_of_a_lost_worker_are_not_blamed_on_a_balancer(triton, measure):
+    class LosingOne(OneWorker):
+        def run(self, load, label=None):
+            outcome = super().run(load)
+            if label:  # a second share, whose records never arrive
+                super().run(load)
+                outcome.reports.append(Report(stopped=WORKER_LOST))
+            return outcome
+
+    point = measure(triton.http_url, model="unbatched", generator=LosingOne(), **BRIEFLY)
+    assert (point["stopped_early"], point["notes"]) == (WORKER_LOST, [])
+
+
+def test_a_gpu_s_first_step_that_outnumbers_the_slots_starts_again_from_one(triton, measure, monkeypatch):
+    starts = []
+
+    def one_step(rate_at, most, start):
+        starts.append(start)
+        qps = rate_at(start)
+        return Saturation(start, qps or 0, cut_short=qps is None)
+
+    monkeypatch.setattr("loadgen.closed_loop.find_saturation", one_step)
+    monkeypatch.setattr("loadgen.closed_loop._first_concurrency", lambda _: 64)
+    monkeypatch.setattr("loadgen.wire.supply.slot_bytes", lambda _: 2**27)
+    point = measure(
+        triton.http_url, model="unbatched", scenario="offline", duration=0.2, shared_memory="system"
+    )
+    assert (starts, point["concurrency"], point["stopped_early"]) == ([64, 1], 1, None)
