@@ -27,13 +27,22 @@ LAUNCHER = (
 def measure(steps: list[Step], repo: Path, folder: Path) -> int:
     """Add the steps' points to a results folder, and return the exit status. Finished points are skipped."""
     stages = [plan_stage(step.options, repo) for step in steps]  # refuses bad input before any export
-    statuses = []
+    statuses, unserved = [], []
     for stage, pairs in groupby(zip(steps, stages, strict=True), lambda pair: pair[1]):
         group = [step for step, _ in pairs]
         if stage is None:
             statuses += _run_each(group, folder)
         elif not _finished(group, folder):
-            statuses += _run_embedded(group, stage, folder)
+            try:
+                statuses += _run_embedded(group, stage, folder)
+            except FleetmarkError as error:
+                if group[-1] is steps[-1] and not results.saved_points(folder):
+                    raise
+                print(f"fleetmark: {error}", file=sys.stderr)  # one model's fault does not end a suite
+                statuses.append(EXIT_NOTHING_DONE)
+                unserved += stage.served.values()
+    if unserved:
+        print(f"Not finished, for the reasons above: {', '.join(unserved)}.", file=sys.stderr)
     points = results.saved_points(folder)
     status = results.exit_status(points)
     return EXIT_INVALID if status == EXIT_VALID and any(statuses) else status
@@ -65,17 +74,11 @@ def _run_each(steps: list[Step], folder: Path) -> list[int]:
 
 
 def _run_embedded(steps: list[Step], stage: Stage, folder: Path) -> list[int]:
-    try:
-        with stage.serving() as server:
-            served = [replace(step, options=stage.aimed_at(server, step.options)) for step in steps]
-            statuses = _run_each(served, folder)
-            server.require_running()  # Locust sees only that it stopped answering
-            return statuses
-    except FleetmarkError as error:
-        if not results.saved_points(folder):
-            raise
-        print(f"fleetmark: {error}", file=sys.stderr)  # one model that cannot be served does not end a suite
-        return [EXIT_NOTHING_DONE]
+    with stage.serving() as server:
+        served = [replace(step, options=stage.aimed_at(server, step.options)) for step in steps]
+        statuses = _run_each(served, folder)
+        server.require_running()  # Locust sees only that it stopped answering
+        return statuses
 
 
 def _finished(steps: list[Step], folder: Path) -> bool:

@@ -52,4 +52,4 @@ def main(args: argparse.Namespace) -> int:
             file=sys.stderr,
         )
         while True:
-            server.require_running(wait_s=None)
+            server.require_running(wait_s=2)

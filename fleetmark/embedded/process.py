@@ -22,6 +22,7 @@ from loadgen.textfile import printable
 
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT_S, STOP_TIMEOUT_S = 120, 30
+COLLECTING_S = 0.5  # Triton kills some of its children itself, and collects them at once
 METRICS_INTERVAL_MS = 250
 
 
@@ -107,12 +108,28 @@ class TritonProcess:
                 time.sleep(0.02)
         self._log.read()  # what a good start logs explains no later fault
 
-    def require_running(self, wait_s: float | None = 0) -> None:
-        """Raise, with the cause, if Triton has ended or does so within that time."""
+    def require_running(self, wait_s: float = 0) -> None:
+        """Raise, with the cause, if Triton or a model's process has ended or does so within that time."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             status = self._supervising.wait(wait_s)
             ending = how_it_ended(128 - status if status > 128 else status)
             raise FleetmarkError(f"Triton {ending}.{self._log_end()}")
+        if dead := self._killed_children():
+            time.sleep(COLLECTING_S)
+            for pid in dead.keys() & self._killed_children():
+                raise FleetmarkError(
+                    f"a model's process in Triton {how_it_ended(-dead[pid])}.{self._log_end()}"
+                )
+
+    def _killed_children(self) -> dict[int, int]:
+        """The signal that ended each of them. Triton does not notice, and its queries wait for ever."""
+        found = {}
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                state, parent, *_, status = path.read_bytes().rpartition(b")")[2].split()
+                if state == b"Z" and int(parent) == self.pid and os.WIFSIGNALED(int(status)):
+                    found[int(path.parent.name)] = os.WTERMSIG(int(status))
+        return found
 
     def _log_end(self) -> str:
         lines = [line for line in self._log.read().splitlines() if not re.match(r"I\d{4} |[+|]|$", line)]
