@@ -23,6 +23,7 @@ UNITS_S = {
 }
 # In order of preference: `response time` may stand beside `timestamp`.
 TIME_WORDS = ("arrival", "arrivals", "arrived", "timestamp", "datetime", "date", "time", "times", "t", "ts")
+OTHER_UNITS = ("mili", "milli", "micro", "mikro", "nano", "minut")  # how they begin in many languages
 SERIAL_DAYS = (40_000, 60_000)  # 2009 to 2064, as a spreadsheet counts days
 
 
@@ -123,6 +124,10 @@ def _unit_s(path: Path, title: str, times: np.ndarray) -> float:
             return UNITS_S[named[-1]]
         raise FleetmarkError(
             f"{path}: {title!r} may or may not name the unit. Add a header such as time_s or time_ms."
+        )
+    if any(word.startswith(OTHER_UNITS) for word in said):
+        raise FleetmarkError(
+            f"{path}: the unit in {title!r} is unknown. Use a header such as time_s or time_ms."
         )
     if SERIAL_DAYS[0] < times[0] < SERIAL_DAYS[1] and times[-1] - times[0] <= 7:
         raise FleetmarkError(

@@ -84,6 +84,7 @@ def test_arrival_files_as_people_save_them(tmp_path, content):
         ("time,path\n1,/a\n#DIV/0!,/b\n2,/c\n", "line 3: '#DIV/0!' is not a number"),
         ("time;path\n0;/a\n1.250;/b\n", "line 3: '1.250' could mean 1250"),
         ("time\n46356.375\n46356.376\n", "a spreadsheet's date"),
+        ("Zeit (Millisekunden)\n0\n600\n", "the unit in .* is unknown"),
         ("Arrivals over 10 minutes\n0\n600\n", "may or may not name the unit"),
     ],
 )
