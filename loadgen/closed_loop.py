@@ -77,9 +77,10 @@ def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Satur
 def _first_concurrency(bench: Bench) -> int:
     """Two full batches where a GPU batches: below that, its rate can stand still and then rise again."""
     model = bench.subject.models[0]
-    if not (model.device == "gpu" and model.dynamic_batching and model.max_batch_size):
+    settings = model.server_settings
+    if model.device != "gpu" or settings is None or settings.queue_delay_us is None:
         return 1
-    two_batches = 2 * model.max_batch_size // bench.batch_size
+    two_batches = 2 * settings.max_batch_size // bench.batch_size
     # Batching may gain nothing, and the doubling needs room for two more steps.
     return max(1, min(two_batches, int(FIRST_STEP_S / bench.idle_s), bench.options.max_in_flight // 4))
 

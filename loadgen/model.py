@@ -12,6 +12,7 @@ from loadgen.control import Control, Json, Refused
 from loadgen.errors import FleetmarkError, did_you_mean
 from loadgen.inputs import is_float
 from loadgen.job import Tensor
+from loadgen.server_settings import Settings, settings_of
 from loadgen.textfile import printable
 
 PREFIX = "fleetmark."
@@ -30,7 +31,7 @@ class Model:
     backend: str | None
     device: str | None
     gpus: int | None  # on one server
-    dynamic_batching: bool = False
+    server_settings: Settings | None = None  # None for an ensemble, and where the server does not say
 
 
 def choose_model(server: Control, name: str | None, runtime: str | None, precision: str | None) -> str:
@@ -108,7 +109,7 @@ def describe(server: Control, name: str, version: str = "") -> Model:
         backend=config.get("backend") or config.get("platform") or metadata.get("platform") or None,
         device="gpu" if gpus else "cpu" if on_cpu else None,
         gpus=len(gpus) or None,
-        dynamic_batching="dynamic_batching" in config,
+        server_settings=settings_of(config) if config and config.get("instance_group") else None,
     )
 
 

@@ -1,5 +1,6 @@
 """A point of summary.json, from the records of its run. docs/results.md defines each key."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,7 @@ def identity(subject: Subject, batch_size: int) -> Json:
             for target in subject.targets
             for tensor in target.inputs
         },
+        "server_settings": common([m.server_settings and asdict(m.server_settings) for m in models]),
         "transport": subject.address.protocol,
         "tls": subject.address.tls,
         "shared_memory": options.shared_memory,

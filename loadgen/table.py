@@ -4,6 +4,7 @@ from itertools import groupby
 
 from loadgen.job import Json
 from loadgen.results import FULL_LENGTH_S
+from loadgen.server_settings import Settings
 from loadgen.textfile import printable
 
 PERCENTILES = ("p50", "p90", "p95", "p99", "p99.9")
@@ -48,7 +49,14 @@ def row(point: Json) -> dict[str, str]:
 def format_summary(summary: Json) -> str:
     system, points = summary.get("system") or {}, summary["points"]
     blocks = []
-    for heading, group in groupby(points, lambda point: _heading(point, system)):
+
+    def full_heading(point: Json) -> str:
+        """With the shapes and the server's settings, where the model's points differ in them."""
+        own = [other for other in points if other["model"] == point["model"]]
+        apart = [text(point) for text in (shapes_text, server_settings_text) if len(set(map(text, own))) > 1]
+        return " · ".join(filter(None, [_heading(point, system), *apart]))
+
+    for heading, group in groupby(points, full_heading):
         alike = list(group)
         remarks = [line for point in alike for line in remarks_on(point)]
         notes = list(dict.fromkeys(f"Note: {note}" for point in alike for note in point.get("notes") or ()))
@@ -92,7 +100,7 @@ def remarks_on(point: Json) -> list[str]:
         said.append(
             f"{part['model']} ({part['share']:.0%}): {number(part['qps'])} queries/s, {part['misses']:,} of "
             f"{part['queries']:,} over {part['bound_ms']:g} ms, p{part['percentile']:g} "
-            f"{'kept' if part['passed'] else 'not kept'}."
+            f"{'kept' if part['passed'] else 'not kept' if _broke(part) else 'not proved'}."
         )
     if point.get("outputs_checked") and not point.get("outputs_differing"):
         said.append(f"all {point['outputs_checked']:,} answers checked match the idle server's.")
@@ -100,6 +108,28 @@ def remarks_on(point: Json) -> list[str]:
         f"{point['scenario']}, batch {point.get('batch_size')}: {text}"
         for text in said + (point.get("reasons") or [])
     ]
+
+
+def _broke(part: Json) -> bool:
+    """Whether the plain percentile is over the bound. Short of that, there were only too few queries."""
+    return part["misses"] >= max(1, part["queries"] * (1 - part["percentile"] / 100))
+
+
+def shapes_text(point: Json) -> str | None:
+    def dimensions(shape: object) -> str:
+        return "x".join(map(str, shape)) or "scalar" if isinstance(shape, list) else str(shape)
+
+    return (
+        ", ".join(f"{name} {dimensions(s)}" for name, s in sorted((point.get("shapes") or {}).items()))
+        or None
+    )
+
+
+def server_settings_text(point: Json) -> str | None:
+    given = point.get("server_settings") or {}
+    if not given.get("instances"):
+        return None
+    return str(Settings(given["instances"], given.get("max_batch_size") or 0, given.get("queue_delay_us")))
 
 
 def _heading(point: Json, system: Json) -> str:

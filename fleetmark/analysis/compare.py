@@ -27,7 +27,17 @@ WORKLOAD = {
 # These make a poor comparison of hardware, but they are what a CI job changes, so the gate still looks.
 SOFTWARE = {"runtime": "runtime", "transport": "transport", "server": "server", "server_version": "version"}
 # What may tell two points of one model, scenario and batch size apart.
-TELLING = ("transport", "bound", "offered", "served_by", "shapes", "settings", "hardware", "server_version")
+TELLING = (
+    "transport",
+    "bound",
+    "offered",
+    "served_by",
+    "shapes",
+    "settings",
+    "hardware",
+    "server_version",
+    "server_settings",
+)
 COLUMNS: dict[str, Json] = {
     "speedups": {
         **dict.fromkeys(("run", "hardware", "model", "scenario"), str),
@@ -149,6 +159,7 @@ def _partner(score: Score, choices: list[Score]) -> Score | None:
             len(_differences(other, score, SOFTWARE)),
             other.setup.model != mine.model,
             abs(other.setup.count - mine.count),
+            other.setup.server_settings != mine.server_settings,
             -(other.value or 0),
         ),
         default=None,

@@ -6,6 +6,8 @@ from loadgen.results import Json
 
 PRECISIONS = ("fp32", "fp16", "int8", "fp8")  # the first that was measured is the reference
 WHAT: Json = {"hardware": str, "model": str, "scenario": str, "batch_size": int}
+# The embedded server gives each GPU fewer instances when more GPUs share the cores.
+A_SWEEP_VARIES = ("gpus", "replicas", "server_settings")
 COLUMNS: dict[str, Json] = {
     "precision": WHAT | {"precision": str, "reference": str, "gain": float, "noise": bool, "error": float},
     "energy": WHAT | {"samples_per_joule": float},
@@ -21,7 +23,9 @@ def tables(found: list[Score]) -> dict[str, list[Json]]:
 def precision_gains(found: list[Score]) -> list[Json]:
     known = [score for score in found if score.value and score.setup.precision in PRECISIONS]
     rows = []
-    for alike in grouped(known, lambda score: score.setup.apart_from("model", "precision")).values():
+    for alike in grouped(
+        known, lambda s: s.setup.apart_from("model", "precision", "server_settings")
+    ).values():
         reference, *others = sorted(alike, key=lambda score: PRECISIONS.index(score.setup.precision or ""))
         rows += [
             _what(score)
@@ -49,7 +53,7 @@ def energy(found: list[Score]) -> list[Json]:
 def sweeps(found: list[Score]) -> list[list[Score]]:
     """Rates that differ only in how many GPUs or replicas served, fewest first."""
     counted = [s for s in found if s.is_rate and s.value and (s.setup.gpus or s.setup.replicas)]
-    groups = grouped(counted, lambda score: (score.setup.unit, score.setup.apart_from("gpus", "replicas")))
+    groups = grouped(counted, lambda score: (score.setup.unit, score.setup.apart_from(*A_SWEEP_VARIES)))
     ordered = [sorted(alike, key=lambda score: score.setup.count) for alike in groups.values()]
     return [sweep for sweep in ordered if sweep[0].setup.count < sweep[-1].setup.count]
 

@@ -81,6 +81,7 @@ POINT: Json = {
     "shapes": dict,
     "settings": dict,
     "seeds": dict,
+    "server_settings": dict.fromkeys(("instances", "max_batch_size", "queue_delay_us"), int),
     "transport": str,
     "tls": bool,
     "shared_memory": str,

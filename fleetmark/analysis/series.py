@@ -10,7 +10,7 @@ from fleetmark.analysis import imported, mlperf_log
 from fleetmark.analysis.runs import Run
 from loadgen.options import SERVER
 from loadgen.results import FULL_LENGTH_S, Json
-from loadgen.table import number
+from loadgen.table import number, server_settings_text, shapes_text
 
 DEFAULT_PERCENTILE = 99  # where a result states none, as an imported one may
 Item = TypeVar("Item")
@@ -42,6 +42,7 @@ class Setup:
     transport: str | None
     server: str | None
     server_version: str | None
+    server_settings: str | None
     gpus: int | None
     replicas: int | None
 
@@ -100,6 +101,7 @@ class Measurement:
             transport=transport_text(point),
             server=f"unknown ({self.run.imported})" if self.run.imported else server,
             server_version=system["server_version"],
+            server_settings=server_settings_text(point),
             gpus=point["gpus"],
             replicas=point["replicas"],
         )
@@ -169,13 +171,6 @@ def within(percentile: float | None, bound_ms: float) -> str:
 def step_of(point: Json) -> str:
     """Repeats share this. A point's key ends in the number of its repeat."""
     return str(point.get("key")).rpartition("-")[0]
-
-
-def shapes_text(point: Json) -> str | None:
-    def dimensions(shape: object) -> str:
-        return "x".join(map(str, shape)) or "scalar" if isinstance(shape, list) else str(shape)
-
-    return ", ".join(f"{name} {dimensions(s)}" for name, s in sorted((point["shapes"] or {}).items())) or None
 
 
 def transport_text(point: Json) -> str | None:

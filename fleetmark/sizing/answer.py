@@ -131,7 +131,16 @@ def _answer(capacity: Capacity, demand: Demand, prices: list[Price], options: Op
 def _alternative(other: Capacity, safest: Capacity, demand: Demand, options: Options) -> str:
     """Another way in which the model was served, by what sets it apart."""
     setup = other.setup
-    traits = ("transport", "shapes", "settings", "runtime", "precision", "server", "server_version")
+    traits = (
+        "transport",
+        "shapes",
+        "settings",
+        "runtime",
+        "precision",
+        "server",
+        "server_version",
+        "server_settings",
+    )
     bound = [other.bound] if other.bound and other.bound != safest.bound else []
     name = ", ".join(bound + setup.set_apart([safest.setup], *traits)) or "another run"
     fleet = counted(_fleet(other, demand.peak_qps, options).total, setup.unit)

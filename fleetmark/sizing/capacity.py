@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from fleetmark.analysis.efficiency import sweeps
+from fleetmark.analysis.efficiency import A_SWEEP_VARIES, sweeps
 from fleetmark.analysis.runs import Run
 from fleetmark.analysis.scores import Score, scores, speedup
 from fleetmark.analysis.series import Measurement, Setup, grouped, measurements, within
@@ -13,7 +13,6 @@ from fleetmark.sizing.remedy import remedy
 from loadgen.errors import FleetmarkError
 from loadgen.options import OFFLINE, SERVER
 
-SAME_WAY = ("gpus", "replicas", "bound", "fixed_qps")  # these may differ within one way of serving
 SAME_WORK = ("transport", "unit", "shapes", "settings", "precision")  # for Offline to say anything of Server
 
 
@@ -99,7 +98,9 @@ def _capacities_of(alike: list[Measurement], options: Options) -> list[Capacity]
         Capacity(repeats, warnings=_warnings(repeats, [why for m, why in unusable if m.setup == setup]))
         for setup, repeats in grouped(brackets, lambda found: found.measurement.setup).items()
     ]
-    ways = grouped(series, lambda c: (c.bound, c.setup.unit, c.setup.apart_from(*SAME_WAY)))
+    is_sweep = len({capacity.setup.count for capacity in series}) > 1
+    within_a_way = ("bound", "fixed_qps", *(A_SWEEP_VARIES if is_sweep else ("gpus", "replicas")))
+    ways = grouped(series, lambda c: (c.bound, c.setup.unit, c.setup.apart_from(*within_a_way)))
     saturated = scores([m for m in alike if m.point["scenario"] == OFFLINE])
     offline = [score for score in saturated if (score.setup.batch_size or math.inf) >= options.batch_size]
     found = [_scaled(_nearest_a_node(way, options), offline, options) for way in ways.values()]

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from fleetmark.tuning.settings import Limits, Settings, neighbours
+from fleetmark.tuning.settings import Limits, neighbours
+from loadgen.server_settings import Settings
 
 # A rate search resolves 5%, so anything less than this may be noise.
 LEAST_GAIN = 1.08

@@ -11,13 +11,14 @@ from types import FrameType
 
 from fleetmark.embedded.repository import Config
 from fleetmark.measure import run_locust
-from fleetmark.tuning.settings import Settings, settings_of, with_settings
+from fleetmark.tuning.settings import with_settings
 from loadgen import results
 from loadgen.control import Control, Refused
 from loadgen.errors import FleetmarkError
 from loadgen.open_loop import SEARCH_STOPPED
 from loadgen.options import Options
 from loadgen.plan import Step
+from loadgen.server_settings import Settings, settings_of
 
 
 class OutOfTime(BaseException):

@@ -4,23 +4,11 @@ import copy
 from dataclasses import dataclass, replace
 
 from fleetmark.embedded.repository import Config
+from loadgen.server_settings import Settings
 
 MOST_INSTANCES = 16
 # Triton's default, then delays that leave most of the bound for queueing and computing.
 DELAY_SHARES_OF_BOUND = (0, 0.03, 0.1, 0.25)
-
-
-@dataclass(frozen=True)
-class Settings:
-    instances: int  # on each GPU
-    max_batch_size: int
-    queue_delay_us: int | None  # None: no dynamic batching
-
-    def __str__(self) -> str:
-        instances = f"{self.instances} instance{'s' * (self.instances > 1)}"
-        if self.queue_delay_us is None:
-            return f"{instances}, no dynamic batching"
-        return f"{instances}, batches up to {self.max_batch_size}, delay {self.queue_delay_us / 1000:g} ms"
 
 
 @dataclass(frozen=True)
@@ -29,15 +17,6 @@ class Limits:
     max_batch_size: int  # An engine or a captured graph takes no more than it was built for.
     may_batch: bool
     bound_ms: float
-
-
-def settings_of(config: Config) -> Settings:
-    batcher = config.get("dynamic_batching")
-    return Settings(
-        instances=int((config.get("instance_group") or [{}])[0].get("count", 1)),
-        max_batch_size=int(config.get("max_batch_size", 0)),
-        queue_delay_us=None if batcher is None else int(batcher.get("max_queue_delay_microseconds", 0)),
-    )
 
 
 def limits_of(config: Config, query_size: int, bound_ms: float) -> Limits:

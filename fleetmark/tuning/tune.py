@@ -11,9 +11,10 @@ from fleetmark.embedded.repository import Config, config_text, read_config
 from fleetmark.stage import plan_stage
 from fleetmark.tuning.climb import Standing, climb
 from fleetmark.tuning.server_trials import OutOfTime, ServerTrials, time_budget
-from fleetmark.tuning.settings import limits_of, settings_of, with_settings
+from fleetmark.tuning.settings import limits_of, with_settings
 from loadgen.errors import EXIT_INVALID, EXIT_VALID, FleetmarkError
 from loadgen.options import Options
+from loadgen.server_settings import settings_of
 from loadgen.subject import find_subject
 
 # These describe one load on one machine, and the embedded server sets them afresh each time.

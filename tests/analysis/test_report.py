@@ -142,3 +142,25 @@ def test_an_ending_that_names_no_format_is_refused(cli, saved, tmp_path):
 def test_the_api_takes_a_tuple_of_prices(saved):
     fleets = api.size(saved(searched(100)), peak_qps=80, price=("H100=2", "L4=1"))
     assert fleets["monthly_cost"].to_list() == [1460]
+
+
+def test_the_table_names_what_alone_tells_two_points_apart(cli, saved):
+    short, long = (offline(100, shapes={"ids": [length]}) for length in (8, 512))
+    headings = [line for line in cli("report", saved(short, long)).out.splitlines() if " · " in line]
+    assert [heading.rpartition(" · ")[2] for heading in headings] == ["ids 8", "ids 512"]
+    assert "ids 8" not in cli("report", saved(short, short)).out
+
+
+@pytest.mark.parametrize(("misses", "said"), [(0, "p90 not proved"), (5, "p90 not kept")])
+def test_too_few_queries_in_a_mix_are_not_called_a_broken_bound(cli, saved, misses, said):
+    part = {
+        "model": "a",
+        "share": 1,
+        "bound_ms": 9,
+        "percentile": 90,
+        "queries": 20,
+        "qps": 4,
+        "passed": False,
+    }
+    point = offline(4, scenario="server", verdict="invalid", mix=[part | {"misses": misses}])
+    assert said in cli("report", saved(point)).out

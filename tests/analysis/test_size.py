@@ -259,3 +259,15 @@ class TestAnotherBound:
     def test_a_bound_that_no_probe_proves_is_refused(self, cli, saved, probes, cause):
         ran = cli("size", saved(searched(100, probes=probes)), "--peak-qps=1", "--latency-ms=2")
         assert ran.status == 2 and cause in ran.err and "--latency-ms 2" in ran.err
+
+
+def test_runs_before_and_after_tuning_are_not_repeats(cli, saved):
+    def with_instances(count):
+        return {"instances": count, "max_batch_size": 8, "queue_delay_us": 0}
+
+    folder = saved(
+        searched(100, server_settings=with_instances(1)), searched(400, server_settings=with_instances(4))
+    )
+    sized = cli("size", folder, "--peak-qps=800").out
+    assert ": 10 GPUs" in sized and "repeats" not in sized
+    assert "4 instances, batches up to 8, delay 0 ms: 400 queries/s a GPU, 3 GPUs" in sized

@@ -117,10 +117,25 @@ def test_a_server_that_answers_everything_but_queries_ends_the_run(known, tmp_pa
     assert len(saved_points(tmp_path)) == 1
 
 
-def test_the_death_of_the_embedded_server_is_named(repo, user):
+@pytest.mark.parametrize(
+    ("name", "called"), [("tritonserver", "Triton"), ("triton_python_b", "a model's process in Triton")]
+)
+def test_the_death_of_the_embedded_server_is_named(repo, user, name, called):
     run = user.fleetmark(
-        "run", f"--repo={repo}", "--shape=x:4", "--qps=100", "--latency-ms=100", "--warmup=0"
+        "run", f"--repo={repo}", "--shape=x:4", "--qps=100", "--latency-ms=100", "--warmup=0", "--timeout=1"
     )
     read_until(run, "offering")
-    next(process for process in user.processes() if process.name() == "tritonserver").kill()
-    assert "Triton was killed, perhaps for want of memory" in user.ends_cleanly(run, 1)
+    next(process for process in user.processes() if process.name().startswith(name)).kill()
+    assert f"{called} was killed, perhaps for want of memory" in user.ends_cleanly(run, 1)
+
+
+def test_a_first_model_that_cannot_load_does_not_end_a_plan(repo, user):
+    (repo / "broken/1").mkdir(parents=True)
+    (repo / "broken/1/model.py").write_text("raise ImportError('a planned fault')")
+    (repo / "broken/config.pbtxt").write_text((repo / "echo/config.pbtxt").read_text())
+    flags = "--model=broken,echo --shape=x:4 --concurrency=1 --batch-sizes=1 --duration=0.1 --out=out"
+    said = user.ends_cleanly(user.fleetmark("run", f"--repo={repo}", *flags.split()), 1)
+    assert "a planned fault" in said and "Not finished, for the reasons above: broken." in said
+    (point,) = saved_points(user.folder / "out")
+    assert point["model"] == "echo"
+    assert point["server_settings"] == {"instances": 1, "max_batch_size": 8, "queue_delay_us": None}

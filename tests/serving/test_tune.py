@@ -8,11 +8,12 @@ from fleetmark.cli import main
 from fleetmark.embedded.repository import read_config
 from fleetmark.tuning.climb import climb
 from fleetmark.tuning.server_trials import ServerTrials
-from fleetmark.tuning.settings import Limits, Settings, limits_of, neighbours, settings_of, with_settings
+from fleetmark.tuning.settings import Limits, limits_of, neighbours, with_settings
 from loadgen.address import parse_url
 from loadgen.control import Control
 from loadgen.open_loop import SEARCH_STOPPED
 from loadgen.results import ResultsWriter
+from loadgen.server_settings import Settings, settings_of
 
 LIMITS = Limits(query_size=1, max_batch_size=64, may_batch=True, bound_ms=100)
 
