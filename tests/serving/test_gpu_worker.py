@@ -21,9 +21,11 @@ SMALL = {
 }
 
 
-@pytest.fixture(autouse=True)
-def cuda(monkeypatch):
-    pretend_cuda.install(monkeypatch.setattr)
+@pytest.fixture(autouse=True, scope="module")  # a worker's thread closes its slots after its test has ended
+def cuda(exported):
+    with pytest.MonkeyPatch.context() as patch:
+        pretend_cuda.install(patch.setattr)
+        yield
 
 
 @pytest.fixture(scope="module")
