@@ -1,11 +1,13 @@
 """The terminal table: the figures of each point with its verdict, then the reasons."""
 
+from collections import Counter
 from itertools import groupby
 
 from loadgen.job import Json
 from loadgen.results import FULL_LENGTH_S
 from loadgen.server_settings import Settings
 from loadgen.textfile import printable
+from loadgen.verdict import Bound, Tally
 
 PERCENTILES = ("p50", "p90", "p95", "p99", "p99.9")
 LEFT_ALIGNED = ("scenario", "verdict")
@@ -49,11 +51,13 @@ def row(point: Json) -> dict[str, str]:
 def format_summary(summary: Json) -> str:
     system, points = summary.get("system") or {}, summary["points"]
     blocks = []
+    texts = (shapes_text, server_settings_text)
+    seen = {(point["model"], text, text(point)) for point in points for text in texts}
+    variants = Counter((model, text) for model, text, _ in seen)
 
     def full_heading(point: Json) -> str:
         """With the shapes and the server's settings, where the model's points differ in them."""
-        own = [other for other in points if other["model"] == point["model"]]
-        apart = [text(point) for text in (shapes_text, server_settings_text) if len(set(map(text, own))) > 1]
+        apart = [text(point) for text in texts if variants[point["model"], text] > 1]
         return " · ".join(filter(None, [_heading(point, system), *apart]))
 
     for heading, group in groupby(points, full_heading):
@@ -100,7 +104,7 @@ def remarks_on(point: Json) -> list[str]:
         said.append(
             f"{part['model']} ({part['share']:.0%}): {number(part['qps'])} queries/s, {part['misses']:,} of "
             f"{part['queries']:,} over {part['bound_ms']:g} ms, p{part['percentile']:g} "
-            f"{'kept' if part['passed'] else 'not kept' if _broke(part) else 'not proved'}."
+            f"{_standing(part)}."
         )
     if point.get("outputs_checked") and not point.get("outputs_differing"):
         said.append(f"all {point['outputs_checked']:,} answers checked match the idle server's.")
@@ -110,9 +114,11 @@ def remarks_on(point: Json) -> list[str]:
     ]
 
 
-def _broke(part: Json) -> bool:
-    """Whether the plain percentile is over the bound. Short of that, there were only too few queries."""
-    return part["misses"] >= max(1, part["queries"] * (1 - part["percentile"] / 100))
+def _standing(part: Json) -> str:
+    if part["passed"]:
+        return "kept"
+    counted = Tally(Bound(part["bound_ms"], part["percentile"]), part["queries"], part["misses"])
+    return "not kept" if counted.over_bound else "not proved"
 
 
 def shapes_text(point: Json) -> str | None:

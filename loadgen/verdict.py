@@ -45,11 +45,16 @@ class Tally:
         # Early stopping is stricter than LoadGen's other condition, the plain percentile, so it decides.
         return self.misses <= self.allowed
 
+    @property
+    def over_bound(self) -> bool:
+        """Whether the plain percentile is over the bound. Short of that, a failure is for too few queries."""
+        return self.misses >= max(1.0, self.queries * (1 - self.bound.percentile / 100))
+
     def reason(self) -> str:
         """Why the run did not pass."""
         name, bound = f"p{self.bound.percentile:g}", f"{self.bound.latency_ms:g} ms"
         counted = f"{self.misses:,} of {self.queries:,} queries failed or took over {bound}"
-        if self.misses >= max(1.0, self.queries * (1 - self.bound.percentile / 100)):
+        if self.over_bound:
             return f"{name} is over the bound: {counted}, and at most {max(self.allowed, 0):,} may."
         needed = queries_needed(self.misses, self.bound.percentile)
         return (
@@ -71,12 +76,14 @@ def judge_server(outcome: Outcome, bounds: list[Bound], names: list[str]) -> Ver
     records = outcome.records
     tallies = [tally(records, bound, model) for model, bound in enumerate(bounds)]
     labels = [f"{name}: " if len(names) > 1 else "" for name in names]
-    reasons = [label + t.reason() for label, t in zip(labels, tallies, strict=True) if not t.passed]
+    reasons = [
+        label + t.reason()
+        for label, t in zip(labels, tallies, strict=True)
+        if not t.passed and (t.over_bound or not outcome.stopped)  # else a longer run is not the remedy
+    ]
     faults = _faults(outcome)
     if not reasons and not faults:
         return VALID, []
-    if outcome.stopped:  # a longer run is not the remedy
-        reasons = [reason for reason in reasons if "Too few queries" not in reason]
     reasons += faults + failures(outcome)
     if cause := _generators_fault(outcome, bounds):
         return GENERATOR_LIMITED, [f"{cause} {REMEDY}", *reasons]
