@@ -102,7 +102,7 @@ class TritonProcess:
         deadline = time.monotonic() + START_TIMEOUT_S
         for port in ports:
             while not _is_listening(port):
-                self.require_running()
+                self._require_triton()
                 if time.monotonic() > deadline:
                     raise FleetmarkError(f"Triton did not start within {START_TIMEOUT_S} s.{self._log_end()}")
                 time.sleep(0.02)
@@ -110,16 +110,19 @@ class TritonProcess:
 
     def require_running(self, wait_s: float = 0) -> None:
         """Raise, with the cause, if Triton or a model's process has ended or does so within that time."""
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            status = self._supervising.wait(wait_s)
-            ending = how_it_ended(128 - status if status > 128 else status)
-            raise FleetmarkError(f"Triton {ending}.{self._log_end()}")
+        self._require_triton(wait_s)
         if dead := self._killed_children():
             time.sleep(COLLECTING_S)
             for pid in dead.keys() & self._killed_children():
                 raise FleetmarkError(
                     f"a model's process in Triton {how_it_ended(-dead[pid])}.{self._log_end()}"
                 )
+
+    def _require_triton(self, wait_s: float = 0) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            status = self._supervising.wait(wait_s)
+            ending = how_it_ended(128 - status if status > 128 else status)
+            raise FleetmarkError(f"Triton {ending}.{self._log_end()}")
 
     def _killed_children(self) -> dict[int, int]:
         """The signal that ended each of them. Triton does not notice, and its queries wait for ever."""
