@@ -1,7 +1,6 @@
 """The `fleetmark` command: picks a subcommand and turns errors into messages and exit statuses."""
 
 import argparse
-import errno
 import io
 import os
 import signal
@@ -14,7 +13,7 @@ from importlib import import_module
 from exporters.errors import ExportError
 from fleetmark.extras import import_hint
 from loadgen import __version__, parsing
-from loadgen.errors import EXIT_INTERRUPTED, EXIT_NOTHING_DONE, FleetmarkError, did_you_mean
+from loadgen.errors import DISK_FULL, EXIT_INTERRUPTED, EXIT_NOTHING_DONE, FleetmarkError, did_you_mean
 
 # Only the chosen command's module is imported, so --help stays quick and needs no extra.
 COMMANDS = {
@@ -51,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if hint := import_hint(error):
             message = hint
-        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        elif isinstance(error, OSError) and error.errno in DISK_FULL:
             _drop_output()
             message = f"cannot write {error.filename or 'the output'}: {error.strerror}. Free some space."
         else:

@@ -8,6 +8,7 @@ EXIT_VALID = 0
 EXIT_INVALID = 1
 EXIT_NOTHING_DONE = 2
 EXIT_INTERRUPTED = 130
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class FleetmarkError(Exception):
@@ -16,7 +17,7 @@ class FleetmarkError(Exception):
 
 def cannot_write(what: object, error: OSError, elsewhere: str) -> FleetmarkError:
     """`elsewhere` says how to name another place, as in "choose another --out"."""
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    full = error.errno in DISK_FULL
     fix = f"Free some space, or {elsewhere}" if full else elsewhere[0].upper() + elsewhere[1:]
     return FleetmarkError(f"cannot write {what}: {error.strerror or error}. {fix}.")
 

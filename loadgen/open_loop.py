@@ -11,7 +11,7 @@ from loadgen.closed_loop import DEFAULT_DURATION_S, saturate
 from loadgen.job import Json, Load, Outcome
 from loadgen.options import MAX_QUERIES
 from loadgen.percentiles import misses_allowed, queries_needed, rank
-from loadgen.search import Capacity, find_capacity
+from loadgen.search import FIRST_STRIDE, Capacity, find_capacity
 from loadgen.verdict import GENERATOR_LIMITED, INVALID, VALID, failures, growing_queue, judge_server
 
 MISSES_TO_ALLOW = 5
@@ -19,7 +19,7 @@ BOUNDS_A_RUN = 20  # a queue that grows slowly needs this many times the bound t
 MIN_PROBE_S = 2.0
 # Where a search starts, as a share of the saturated rate, which no Poisson load can keep, and its first stride.
 # An Offline point gives that rate more exactly than a quick closed loop does.
-ROUGH_START, EXACT_START = (0.8, 1.25), (0.9, 1.1)
+ROUGH_START, EXACT_START = (0.8, FIRST_STRIDE), (0.9, 1.1)
 MAX_CONNECTIONS_AHEAD = 512
 SEARCH_STOPPED = "The search stopped, with no capacity found."
 NOT_IN_PROBES = ("gpus", "replicas", "device", "notes")

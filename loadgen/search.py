@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 PLATEAU_GAIN = 1.03
 RESOLUTION = 1.05
-LONGEST_STRIDE = 2.0
+FIRST_STRIDE, LONGEST_STRIDE = 1.25, 2.0
 RETESTS = 2
 CONFIRM_DROP, CONFIRM_DROPS = 0.95, 3
 
@@ -56,7 +56,7 @@ def find_capacity(
     start_qps: float,
     least_qps: float,
     most_qps: float,
-    stride: float = 1.25,
+    stride: float = FIRST_STRIDE,
 ) -> Capacity:
     """Bracket the highest passing rate, bisect to 5%, and confirm. `passes` gets a rate and whether it confirms."""
     low: float | None = None

@@ -42,7 +42,7 @@ class Worker:
         self._max_in_flight = max(1, split(job.max_in_flight, index, workers))
         self._open_files: int | None = None  # set when the system's limit is the tighter one
         if addresses[0].protocol == "http":
-            files = raise_file_limit(self._max_in_flight * len(addresses) + 2 * SPARE_FILES)
+            files = raise_file_limit(files_wanted(self._max_in_flight * len(addresses)))
             if files < 2 * SPARE_FILES:
                 raise FleetmarkError(
                     f"the open-file limit is {files}, and each query in flight takes a file. "
@@ -177,6 +177,10 @@ class Worker:
         with suppress(ValueError, KeyError, TypeError):
             message = str(json.loads(message)["error"])
         return " ".join(printable(self._job.access.redact(message)).split())[:400]
+
+
+def files_wanted(connections: int) -> int:
+    return connections + 2 * SPARE_FILES
 
 
 def raise_file_limit(wanted: int) -> int:

@@ -33,9 +33,9 @@ def cores() -> str:
 
 
 def open_files() -> str:
-    from loadgen.worker import SPARE_FILES, raise_file_limit
+    from loadgen.worker import files_wanted, raise_file_limit
 
-    wanted = Options.max_in_flight + 2 * SPARE_FILES
+    wanted = files_wanted(Options.max_in_flight)
     if (limit := raise_file_limit(wanted)) < wanted:
         raise FleetmarkError(
             f"the limit is {limit:,}, and each of up to {Options.max_in_flight:,} queries in flight takes a "

@@ -4,7 +4,6 @@ NVIDIA's `nvidia-pytriton` wheel holds a real `tritonserver`. It is unpacked and
 metadata would hold NumPy below 2 and none of its Python code is needed.
 """
 
-import errno
 import fcntl
 import hashlib
 import os
@@ -22,7 +21,7 @@ from pathlib import Path
 
 from fleetmark import child
 from fleetmark.embedded.host import OTHER_SERVERS
-from loadgen.errors import FleetmarkError, cannot_write
+from loadgen.errors import DISK_FULL, FleetmarkError, cannot_write
 
 REQUIREMENT = "nvidia-pytriton==0.7.0"
 SHA256_OF_MACHINE = {
@@ -175,7 +174,7 @@ def _pip(verb: str, flag: str, folder: Path, *arguments: str) -> str | None:
 
 
 def _complaint(output: str) -> str:
-    for number in (errno.ENOSPC, errno.EDQUOT):
+    for number in DISK_FULL:
         if f"[Errno {number}]" in output:
             raise OSError(number, os.strerror(number))
     # With no network, pip's last word is that the package does not exist.

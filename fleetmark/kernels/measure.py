@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fleetmark.extras import first_line
 from fleetmark.kernels import rows
 from fleetmark.kernels.all_reduce import time_all_reduce
 from fleetmark.kernels.convolution import ConvolutionKernel
@@ -63,7 +64,7 @@ def measure(task: Task, device: torch.device) -> Json:
     except NotMeasured as refusal:
         return make_row(task, refusal.status, str(refusal))
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+        reason = first_line(error)[:300]
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in reason:
             return make_row(task, rows.DOES_NOT_FIT, "the device ran out of memory")
         refused = isinstance(error, NotImplementedError) or any(
