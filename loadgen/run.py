@@ -115,10 +115,16 @@ def _query_s(subject: Subject, batch_size: int, earlier: list[Json]) -> float:
 
 
 def _offline_samples_per_s(bench: Bench, earlier: list[Json]) -> float | None:
-    """This model's latest Offline rate at the same batch size and shapes, by the same transport."""
+    """This model's latest Offline rate at the same batch size, shapes and settings, by the same transport."""
     wanted = point.identity(bench.subject, bench.batch_size) | {"scenario": OFFLINE}
     keys = ("model", "model_version", "scenario", "batch_size", "shapes", "transport", "shared_memory")
-    alike = [p for p in earlier if p["verdict"] != INVALID and all(p.get(key) == wanted[key] for key in keys)]
+    alike = [
+        p
+        for p in earlier
+        if p["verdict"] != INVALID
+        and all(p.get(key) == wanted[key] for key in keys)
+        and p.get("server_settings") in (None, wanted["server_settings"])
+    ]
     return alike[-1]["samples_per_s"] if alike else None
 
 

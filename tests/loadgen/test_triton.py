@@ -190,6 +190,19 @@ def test_a_share_of_offline_is_of_the_point_with_the_same_shapes(triton, tmp_pat
     assert server["offered_qps"] == pytest.approx(0.3 * large["qps"], rel=0.01)
 
 
+def test_a_share_of_offline_is_not_of_a_point_from_before_tuning(triton, tmp_path):
+    options = {"url": triton.http_url, "model": "sleeper", "batch_sizes": 1}
+    (offline,) = measure_into(tmp_path, **options, **BRIEFLY)
+    retuned = offline | {"key": "other", "samples_per_s": 2 * offline["samples_per_s"]}
+    retuned["server_settings"] = offline["server_settings"] | {"instances": 99}
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    (tmp_path / "summary.json").write_text(json.dumps(summary | {"points": [offline, retuned]}))
+    server = measure_into(tmp_path, resume=True, **options, offline_share=0.3, latency_ms=5000, duration=0.3)[
+        -1
+    ]
+    assert server["offered_qps"] == pytest.approx(0.3 * offline["qps"], rel=0.01)
+
+
 def test_the_queries_of_a_lost_worker_are_not_blamed_on_a_balancer(triton, measure):
     class LosingOne(OneWorker):
         def run(self, load, label=None):
