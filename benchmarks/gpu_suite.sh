@@ -3,6 +3,7 @@
 # server holds them for every plan. Both precisions at once need about 70 GB of GPU memory, so on an 80 GB card give one.
 #   [MODELS="resnet50 ncf"] [PRECISIONS="fp16"] benchmarks/gpu_suite.sh RESULTS [RUN...]
 # Each RUN is the arguments of one `fleetmark run`, in quotes. Running it again finishes what is missing.
+# A RUN that starts with perf_analyzer runs that against the same server, as a check.
 set -euo pipefail
 out=${1:?name a results folder}
 shift
@@ -31,6 +32,10 @@ done
 status=0
 for run in "$@"; do
     read -r -a arguments <<<"$run"
-    fleetmark run "${arguments[@]}" --url "$url" --metrics-url "$metrics" --out "$out" --resume || status=$?
+    if [ "${arguments[0]}" = perf_analyzer ]; then
+        "${arguments[@]}" -u "${url#http://}"
+    else
+        fleetmark run "${arguments[@]}" --url "$url" --metrics-url "$metrics" --out "$out" --resume
+    fi || status=$?
 done
 exit $status
