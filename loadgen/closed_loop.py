@@ -59,7 +59,7 @@ def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Satur
     start = 1 if latency_limit_ms else _first_concurrency(bench)
     saturation = find_saturation(rate_at, bench.options.max_in_flight, start)
     if start > 1 and saturation.cut_short and not saturation.qps:
-        # Two batches may need more output slots than there are, and fewer queries may yet saturate the server.
+        # That start may need more output slots than there are, and fewer queries may yet saturate the server.
         failed.clear()
         saturation = find_saturation(rate_at, bench.options.max_in_flight, 1)
     if saturation.capped:
@@ -75,14 +75,16 @@ def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Satur
 
 
 def _first_concurrency(bench: Bench) -> int:
-    """Two full batches where a GPU batches: below that, its rate can stand still and then rise again."""
+    """Several full batches where a GPU batches: below that, its rate can stand still and then rise again."""
     model = bench.subject.models[0]
     settings = model.server_settings
     if model.device != "gpu" or settings is None or settings.queue_delay_us is None:
         return 1
-    two_batches = 2 * settings.max_batch_size // bench.batch_size
+    # With only two batches' worth of smaller queries, Triton can settle into three part-filled batches.
+    batches = 4 if 2 * bench.batch_size <= settings.max_batch_size else 2
+    queries = batches * settings.max_batch_size // bench.batch_size
     # Batching may gain nothing, and the doubling needs room for two more steps.
-    return max(1, min(two_batches, int(FIRST_STEP_S / bench.idle_s), bench.options.max_in_flight // 4))
+    return max(1, min(queries, int(FIRST_STEP_S / bench.idle_s), bench.options.max_in_flight // 4))
 
 
 def measure_offline(bench: Bench) -> Json:

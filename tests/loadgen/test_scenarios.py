@@ -115,10 +115,13 @@ def test_a_load_takes_the_same_connections_whatever_came_before_it(known, measur
     assert set(used[-point["queries"] :]) == set(sorted(set(used))[: point["concurrency"]])
 
 
-@pytest.mark.parametrize(("kind", "first"), [("KIND_GPU", 8), ("KIND_CPU", 1)])
-def test_offline_starts_with_two_full_batches_where_a_gpu_batches(known, measure, capsys, kind, first):
+@pytest.mark.parametrize(
+    ("kind", "batch", "first"), [("KIND_GPU", 8, 8), ("KIND_GPU", 16, 2), ("KIND_CPU", 8, 1)]
+)
+def test_offline_starts_with_full_batches_where_a_gpu_batches(known, measure, capsys, kind, batch, first):
     config = {"max_batch_size": 16, "dynamic_batching": {}, "instance_group": [{"kind": kind, "gpus": [0]}]}
-    measure(known(service_ms=10, slots=1, config=config).url, scenario="offline", batch_sizes=4, duration=0.1)
+    server = known(service_ms=10, slots=1, config=config)
+    measure(server.url, scenario="offline", batch_sizes=batch, duration=0.1)
     assert re.search(r"(\d+) in flight", capsys.readouterr().err)[1] == str(first)
 
 
