@@ -1,7 +1,6 @@
 """The terminal table: the figures of each point with its verdict, then the reasons."""
 
 from collections import Counter
-from itertools import groupby
 
 from loadgen.job import Json
 from loadgen.results import FULL_LENGTH_S
@@ -52,7 +51,7 @@ def format_summary(summary: Json) -> str:
     system, points = summary.get("system") or {}, summary["points"]
     blocks = []
     texts = (shapes_text, server_settings_text)
-    seen = {(point["model"], text, text(point)) for point in points for text in texts}
+    seen = {(point["model"], text, said) for point in points for text in texts if (said := text(point))}
     variants = Counter((model, text) for model, text, _ in seen)
 
     def full_heading(point: Json) -> str:
@@ -60,8 +59,13 @@ def format_summary(summary: Json) -> str:
         apart = [text(point) for text in texts if variants[point["model"], text] > 1]
         return " · ".join(filter(None, [_heading(point, system), *apart]))
 
-    for heading, group in groupby(points, full_heading):
-        alike = list(group)
+    # A resumed run, or a second plan in the same folder, adds to a model's table out of order.
+    tables: dict[str, list[Json]] = {}
+    for point in points:
+        tables.setdefault(full_heading(point), []).append(point)
+    for heading, group in tables.items():
+        scenarios = [point["scenario"] for point in group]
+        alike = sorted(group, key=lambda p: (scenarios.index(p["scenario"]), p.get("batch_size") or 0))
         remarks = [line for point in alike for line in remarks_on(point)]
         notes = list(dict.fromkeys(f"Note: {note}" for point in alike for note in point.get("notes") or ()))
         lines = [heading, *grid([row(point) for point in alike], LEFT_ALIGNED), *remarks, *notes]

@@ -92,3 +92,16 @@ def test_the_table():
         "",
         "This was a short run: points lasted 10 s, and MLPerf's rules ask for 600 s.",
     ]
+
+
+def test_points_added_later_join_their_models_table_in_order():
+    def point(model, scenario, batch_size, **more):
+        return {"model": model, "scenario": scenario, "batch_size": batch_size, "verdict": "valid"} | more
+
+    settings = {"instances": 2, "max_batch_size": 8}
+    points = [point("a", "offline", 8), point("a", "server", 1), point("b", "offline", 1)]
+    points.append(point("a", "offline", 1, server_settings=settings))
+    first, second = format_summary({"points": points}).split("\n\n")
+    heading, _, *rows = first.splitlines()[:5]
+    assert (heading, second.splitlines()[0]) == ("a", "b")
+    assert [row.split()[:2] for row in rows] == [["offline", "1"], ["offline", "8"], ["server", "1"]]
