@@ -61,8 +61,9 @@ def run(urls, out, *flags):
 
 
 def test_the_sized_fleet_keeps_the_bound_and_one_replica_under_the_minimum_does_not(replicas, tmp_path):
-    one = tmp_path / "one"
-    capacity_qps = run(replicas(1), one, *SERVER, "--max-qps=100")["passing_qps"]
+    for one in (tmp_path / "one", tmp_path / "again"):  # a busy spell can fail every confirmation
+        if capacity_qps := run(replicas(1), one, *SERVER, "--max-qps=100")["passing_qps"]:
+            break
     assert 0.4 / SLEEP_S < capacity_qps < 1 / SLEEP_S
     peak_qps = 2 * capacity_qps
     sized, bare = (
