@@ -5,8 +5,19 @@ from statistics import geometric_mean
 
 from fleetmark.analysis import efficiency
 from fleetmark.analysis.runs import Run
-from fleetmark.analysis.scores import FASTER, MISSING, NEW, NOISE, SLOWER, Score, is_noise, scores, speedup
-from fleetmark.analysis.series import Setup, grouped, measurements
+from fleetmark.analysis.scores import (
+    FASTER,
+    MISSING,
+    NEW,
+    NOISE,
+    SLOWER,
+    Score,
+    is_noise,
+    scores,
+    speedup,
+    told_apart,
+)
+from fleetmark.analysis.series import grouped, measurements
 from fleetmark.kernels import comparison as kernels
 from fleetmark.kernels.saved import kernels_in
 from loadgen.errors import FleetmarkError, did_you_mean
@@ -26,18 +37,6 @@ WORKLOAD = {
 }
 # These make a poor comparison of hardware, but they are what a CI job changes, so the gate still looks.
 SOFTWARE = {"runtime": "runtime", "transport": "transport", "server": "server", "server_version": "version"}
-# What may tell two points of one model, scenario and batch size apart.
-TELLING = (
-    "transport",
-    "bound",
-    "offered",
-    "served_by",
-    "shapes",
-    "settings",
-    "hardware",
-    "server_version",
-    "server_settings",
-)
 COLUMNS: dict[str, Json] = {
     "speedups": {
         **dict.fromkeys(("run", "hardware", "model", "scenario"), str),
@@ -128,18 +127,17 @@ def _speedups(side: Side, before: list[Score]) -> list[Json]:
     if unbatched := [old for old in before if old.setup.batch_size is None]:  # only the best batch meets it
         best = [_partner(old, now) for old in unbatched]
         pairs = [(old, new) for old, new in pairs if old not in unbatched or new in best]
+    # A baseline point that has met its like is not also set against another precision or bound.
+    like = [(old, new) for old, new in pairs if old and new and not _differences(old, new, WORKLOAD)]
+    met = [old for old, _ in like]
+    pairs = [(None if old in met and (old, new) not in like else old, new) for old, new in pairs]
     if not any(run.imported for run in side.runs):  # an imported file was never meant to cover the baseline
         pairs += [(old, None) for old in before if not any(old is used for used, _ in pairs)]
-    setups = [score.setup for old, new in pairs if (score := new or old)]
-    alike = grouped(setups, _headline)
     return [
-        {"run": side.name, "setup": setup.set_apart(alike[_headline(setup)], *TELLING)} | _row(*pair)
-        for setup, pair in zip(setups, pairs, strict=True)
+        {"run": side.name, "setup": told_apart(score, now if new else before)} | _row(old, new)
+        for old, new in pairs
+        if (score := new or old)
     ]
-
-
-def _headline(setup: Setup) -> tuple[str, str, int | None]:
-    return setup.model, setup.scenario, setup.batch_size
 
 
 def _partner(score: Score, choices: list[Score]) -> Score | None:

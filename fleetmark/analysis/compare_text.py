@@ -96,6 +96,7 @@ def _precision_row(row: Json) -> dict[str, str]:
         {"hardware": row["hardware"]}
         | _what(row)
         | {
+            "setup": ", ".join(row["setup"]) or "-",
             "precision": row["precision"],
             "over": row["reference"],
             "gain": times(row["gain"]),

@@ -1,6 +1,6 @@
 """What one kind of hardware gains from lower precision and more GPUs, and what it does with a joule."""
 
-from fleetmark.analysis.scores import Score, is_noise, speedup
+from fleetmark.analysis.scores import Score, is_noise, speedup, told_apart
 from fleetmark.analysis.series import grouped
 from loadgen.results import Json
 
@@ -9,7 +9,8 @@ WHAT: Json = {"hardware": str, "model": str, "scenario": str, "batch_size": int}
 # The embedded server gives each GPU fewer instances when more GPUs share the cores.
 A_SWEEP_VARIES = ("gpus", "replicas", "server_settings")
 COLUMNS: dict[str, Json] = {
-    "precision": WHAT | {"precision": str, "reference": str, "gain": float, "noise": bool, "error": float},
+    "precision": WHAT
+    | {"setup": [str], "precision": str, "reference": str, "gain": float, "noise": bool, "error": float},
     "energy": WHAT | {"samples_per_joule": float},
     "scaling": WHAT
     | {"unit": str, "count": int, "metric": str, "value": float, "efficiency": float, "noise": bool},
@@ -27,9 +28,11 @@ def precision_gains(found: list[Score]) -> list[Json]:
         known, lambda s: s.setup.apart_from("model", "precision", "server_settings")
     ).values():
         reference, *others = sorted(alike, key=lambda score: PRECISIONS.index(score.setup.precision or ""))
+        same_hardware = [score for score in known if score.setup.hardware == reference.setup.hardware]
         rows += [
             _what(score)
             | {
+                "setup": told_apart(score, same_hardware),
                 "precision": score.setup.precision,
                 "reference": reference.setup.precision,
                 "gain": speedup(score, reference),

@@ -16,6 +16,18 @@ from loadgen.verdict import GENERATOR_LIMITED, INVALID, VALID
 FASTER, SLOWER, NOISE, MISSING, NEW = "faster", "slower", "within noise", "missing", "new"
 LEAST_NOISE = 0.015  # either way, so that a change of under 3% is never called one
 WINDOWS, STUDENT_T = 10, 2.262  # 95% for ten windows
+# What may tell two points of one model, scenario and batch size apart.
+TELLING = (
+    "transport",
+    "bound",
+    "offered",
+    "served_by",
+    "shapes",
+    "settings",
+    "hardware",
+    "server_version",
+    "server_settings",
+)
 Interval = tuple[float, float]
 
 
@@ -85,8 +97,13 @@ class Score:
 
 
 def scores(found: list[Measurement]) -> list[Score]:
+    """By model, scenario and batch size, in whatever order the points were measured."""
+    by_setup = grouped(found, lambda m: m.setup)
     return [
-        Score(setup, _repeats(setup, alike)) for setup, alike in grouped(found, lambda m: m.setup).items()
+        Score(setup, _repeats(setup, by_setup[setup]))
+        for of_model in grouped(by_setup, lambda setup: setup.model).values()
+        for of_scenario in grouped(of_model, lambda setup: setup.scenario).values()
+        for setup in sorted(of_scenario, key=lambda setup: setup.batch_size or 0)
     ]
 
 
@@ -99,6 +116,16 @@ def _repeats(setup: Setup, alike: list[Measurement]) -> list[Measurement]:
         steps = grouped(in_run, lambda m: step_of(m.point)).values()
         kept += max(steps, key=lambda step: Score(setup, step).value or 0)
     return kept
+
+
+def told_apart(score: Score, among: list[Score]) -> list[str]:
+    """What tells it from the others of its model, scenario and batch size."""
+    alike = [other.setup for other in among if _headline(other.setup) == _headline(score.setup)]
+    return score.setup.set_apart(alike, *TELLING)
+
+
+def _headline(setup: Setup) -> tuple[str, str, int | None]:
+    return setup.model, setup.scenario, setup.batch_size
 
 
 def speedup(score: Score, over: Score) -> float | None:

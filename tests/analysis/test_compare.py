@@ -163,3 +163,35 @@ def test_a_missing_mean_is_explained(cli, saved):
     before = saved(offline(100))
     assert "no geometric mean" in cli("compare", before, saved(offline(200, precision="int8"))).out
     assert "no geometric mean" not in cli("compare", before, saved(offline(200))).out
+
+
+def test_a_baseline_that_met_its_like_is_not_set_against_another_precision(compare, saved):
+    rows = compare(saved(offline(100)), saved(offline(40, precision="fp32"), offline(200)))["speedups"]
+    assert [(row["baseline"], row["change"]) for row in rows] == [(None, "new"), (100, "faster")]
+
+
+def test_the_other_side_does_not_make_hardware_a_setup(compare, saved):
+    before = saved(offline(100), offline(50, transport="http"), gpu_name=L4)
+    rows = compare(before, saved(offline(200)))["speedups"]
+    assert [(row["change"], row["setup"]) for row in rows] == [("faster", []), ("missing", ["http"])]
+
+
+def test_gains_from_precision_are_told_apart_by_transport(compare, saved):
+    points = [
+        offline(rate, precision=precision, transport=transport, model=f"net_{precision}", network="net")
+        for transport, rates in (("grpc", (100, 300)), ("http", (100, 150)))
+        for precision, rate in zip(("fp32", "fp16"), rates, strict=True)
+    ]
+    rows = compare(saved(*points))["precision"]
+    assert [(row["setup"], row["gain"]) for row in rows] == [(["grpc"], 3), (["http"], 1.5)]
+
+
+def test_rows_go_by_model_scenario_and_batch_size(compare, saved):
+    points = offline(1, batch_size=8), offline(1, model="bert"), searched(1), offline(1, batch_size=2)
+    rows = compare(saved(*points), saved(*points))["speedups"]
+    assert [(row["model"], row["scenario"], row["batch_size"]) for row in rows] == [
+        ("resnet50", "offline", 2),
+        ("resnet50", "offline", 8),
+        ("resnet50", "server", 1),
+        ("bert", "offline", 1),
+    ]
