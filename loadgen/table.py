@@ -47,6 +47,15 @@ def row(point: Json) -> dict[str, str]:
     return {printable(title): printable(str(cell)) for title, cell in cells.items()}
 
 
+def in_order(points: list[Json]) -> list[Json]:
+    """By model, scenario and batch size: a resumed run, or a second plan, adds its points at the end."""
+    models, scenarios = (list(dict.fromkeys(p[key] for p in points)) for key in ("model", "scenario"))
+    return sorted(
+        points,
+        key=lambda p: (models.index(p["model"]), scenarios.index(p["scenario"]), p.get("batch_size") or 0),
+    )
+
+
 def format_summary(summary: Json) -> str:
     system, points = summary.get("system") or {}, summary["points"]
     blocks = []
@@ -59,13 +68,10 @@ def format_summary(summary: Json) -> str:
         apart = [text(point) for text in texts if variants[point["model"], text] > 1]
         return " · ".join(filter(None, [_heading(point, system), *apart]))
 
-    # A resumed run, or a second plan in the same folder, adds to a model's table out of order.
     tables: dict[str, list[Json]] = {}
-    for point in points:
+    for point in in_order(points):
         tables.setdefault(full_heading(point), []).append(point)
-    for heading, group in tables.items():
-        scenarios = [point["scenario"] for point in group]
-        alike = sorted(group, key=lambda p: (scenarios.index(p["scenario"]), p.get("batch_size") or 0))
+    for heading, alike in tables.items():
         remarks = [line for point in alike for line in remarks_on(point)]
         notes = list(dict.fromkeys(f"Note: {note}" for point in alike for note in point.get("notes") or ()))
         lines = [heading, *grid([row(point) for point in alike], LEFT_ALIGNED), *remarks, *notes]

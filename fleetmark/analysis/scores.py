@@ -97,13 +97,8 @@ class Score:
 
 
 def scores(found: list[Measurement]) -> list[Score]:
-    """By model, scenario and batch size, in whatever order the points were measured."""
-    by_setup = grouped(found, lambda m: m.setup)
     return [
-        Score(setup, _repeats(setup, by_setup[setup]))
-        for of_model in grouped(by_setup, lambda setup: setup.model).values()
-        for of_scenario in grouped(of_model, lambda setup: setup.scenario).values()
-        for setup in sorted(of_scenario, key=lambda setup: setup.batch_size or 0)
+        Score(setup, _repeats(setup, alike)) for setup, alike in grouped(found, lambda m: m.setup).items()
     ]
 
 

@@ -10,7 +10,7 @@ from fleetmark.analysis import imported, mlperf_log
 from fleetmark.analysis.runs import Run
 from loadgen.options import SERVER
 from loadgen.results import FULL_LENGTH_S, Json
-from loadgen.table import number, server_settings_text, shapes_text
+from loadgen.table import in_order, number, server_settings_text, shapes_text
 
 DEFAULT_PERCENTILE = 99  # where a result states none, as an imported one may
 Item = TypeVar("Item")
@@ -152,7 +152,7 @@ class Measurement:
 
 
 def measurements(runs: Iterable[Run]) -> list[Measurement]:
-    return [Measurement(run, point) for run in runs for point in run.points]
+    return [Measurement(run, point) for run in runs for point in in_order(run.points)]
 
 
 def bound_text(point: Json) -> str | None:

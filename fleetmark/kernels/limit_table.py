@@ -6,7 +6,7 @@ from fleetmark.analysis.series import grouped, transport_text
 from fleetmark.kernels.limits import Diagnosis, diagnose, percent
 from fleetmark.kernels.saved import Kernels
 from loadgen.results import Json
-from loadgen.table import number
+from loadgen.table import in_order, number
 
 WORDS = ("model", "scenario", "transport", "likely limit")
 
@@ -14,7 +14,7 @@ WORDS = ("model", "scenario", "transport", "likely limit")
 def limit_tables(run: Run, measured: list[Kernels]) -> list[Table]:
     if not measured:
         return []
-    pairs = [(point, diagnose(run, point, measured)) for point in run.points]
+    pairs = [(point, diagnose(run, point, measured)) for point in in_order(run.points)]
     known = [(point, found) for point, found in pairs if found]
     tables = []
     for kernels, alike in grouped(known, lambda pair: pair[1].kernels).items():
