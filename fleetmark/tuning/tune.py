@@ -1,6 +1,7 @@
 """One tuning, from the options to the winning config.pbtxt."""
 
 import copy
+import shlex
 import shutil
 import sys
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from fleetmark.embedded.repository import Config, config_text, read_config
 from fleetmark.stage import plan_stage
-from fleetmark.tuning.climb import Standing, climb
+from fleetmark.tuning.climb import LEAST_GAIN, Standing, climb
 from fleetmark.tuning.server_trials import OutOfTime, ServerTrials, time_budget
 from fleetmark.tuning.settings import limits_of, with_settings
 from loadgen.errors import EXIT_INVALID, EXIT_VALID, FleetmarkError
@@ -46,7 +47,8 @@ def tune(options: Options, repo: Path, budget_s: float, folder: Path) -> int:
         except OutOfTime:
             if not standings:
                 raise FleetmarkError(
-                    f"--budget {budget_s:g} ran out before {name} was measured as it is. Allow more seconds."
+                    f"--budget {budget_s:g} ran out before {name} was measured as it is, so nothing was changed. "
+                    f"A tuning needs several such searches: try --budget {5 * budget_s:g}."
                 ) from None
             print(f"The budget of {budget_s:g} s is spent, with settings left to try.", file=sys.stderr)
         except FleetmarkError:
@@ -60,6 +62,7 @@ def tune(options: Options, repo: Path, budget_s: float, folder: Path) -> int:
                 print(describe(standings[0], standings[-1]))
             if len(standings) > 1:
                 _write_winner(trials, standings[-1], repo if stage else None, folder)
+                print(_how_to_size(trials.searches[standings[-1].settings], subject.batch_sizes[0]))
     return EXIT_VALID if standings[-1].qps else EXIT_INVALID
 
 
@@ -69,7 +72,8 @@ def describe(before: Standing, after: Standing) -> str:
         return f"  {label:<7}{rate:>20}   {standing.settings}"
 
     if before == after:
-        return f"{line('before', before)}\nNothing that was tried did better, so the config stays as it is."
+        verdict = f"No other setting confirmed a gain of {LEAST_GAIN - 1:.0%}, so the config stays as it is."
+        return f"{line('before', before)}\n{verdict}"
     gain = f"   {after.qps / before.qps - 1:+.0%}" if before.qps and after.qps else ""
     return f"{line('before', before)}\n{line('after', after)}{gain}"
 
@@ -90,7 +94,11 @@ def _write_winner(trials: ServerTrials, winner: Standing, repo: Path | None, fol
             print(f"Wrote {target}.")
     except OSError as error:
         raise FleetmarkError(f"cannot write {error.filename}: {error.strerror}.") from error
-    print(f"Size a fleet from it with: fleetmark size {trials.searches[winner.settings]} --peak-qps RATE")
+
+
+def _how_to_size(search: Path, batch_size: int) -> str:
+    batch = f" --batch-size {batch_size}" if batch_size > 1 else ""
+    return f"Size a fleet from it with: fleetmark size {shlex.quote(str(search))}{batch} --peak-qps RATE"
 
 
 def _portable(served: Config) -> Config:

@@ -81,7 +81,9 @@ def test_the_winner_is_shown_and_written_and_the_former_config_kept(
     repo = shutil.copytree(small_repo, tmp_path / "repo")
     before = (repo / "add_one/config.pbtxt").read_text()
     assert main([*instant_measurements, f"--repo={repo}", "--gpus=none", f"--out={tmp_path}/out"]) == 0
-    assert "after       200.0 queries/s   2 instances, no dynamic batching   +100%" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "after       200.0 queries/s   2 instances, no dynamic batching   +100%" in out
+    assert out.endswith(" --batch-size 8 --peak-qps RATE\n")
     assert read_config(repo, "add_one")["instance_group"] == [{"count": 2}]
     assert (tmp_path / "out/config-before.pbtxt").read_text() == before
 
@@ -109,7 +111,7 @@ def test_the_budget_ends_a_trial_that_runs_on(triton, tmp_path, monkeypatch, cap
         f"--out={tmp_path}",
     ]
     assert main(["tune", *arguments]) == 0
-    assert "the config stays as it is" in capsys.readouterr().out
+    assert "confirmed a gain of 8%, so the config stays as it is" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("search", "reasons"), [(None, []), ({"passing_qps": None}, [SEARCH_STOPPED])])
