@@ -10,6 +10,7 @@ from loadgen.verdict import Bound, Tally
 
 PERCENTILES = ("p50", "p90", "p95", "p99", "p99.9")
 LEFT_ALIGNED = ("scenario", "verdict")
+CHECKED_EXACTLY = " (checked without TF32)"  # as every export is
 
 
 def number(value: float | None) -> str:
@@ -73,7 +74,7 @@ def format_summary(summary: Json) -> str:
         tables.setdefault(full_heading(point), []).append(point)
     for heading, alike in tables.items():
         remarks = [line for point in alike for line in remarks_on(point)]
-        notes = list(dict.fromkeys(f"Note: {note}" for point in alike for note in point.get("notes") or ()))
+        notes = [f"Note: {note}" for note in notes_on(alike)]
         lines = [heading, *grid([row(point) for point in alike], LEFT_ALIGNED), *remarks, *notes]
         blocks.append("\n".join(map(printable, lines)))
     if short := [
@@ -84,6 +85,16 @@ def format_summary(summary: Json) -> str:
             f"This was a short run: points lasted {span} s, and MLPerf's rules ask for {FULL_LENGTH_S} s."
         )
     return "\n\n".join(blocks)
+
+
+def notes_on(points: list[Json]) -> list[str]:
+    notes = [note for point in points for note in point.get("notes") or ()]
+    if any(point.get("bare_share") for point in points):
+        notes.append(
+            '"bare/s" is the model without a server, at the query\'s batch size. '
+            '"of bare" is the share kept of the bare speed at the executed batch size.'
+        )
+    return list(dict.fromkeys(notes))
 
 
 def remarks_on(point: Json) -> list[str]:
@@ -148,10 +159,17 @@ def server_settings_text(point: Json) -> str | None:
     return str(Settings(given["instances"], given.get("max_batch_size") or 0, given.get("queue_delay_us")))
 
 
+def used_tf32(point: Json) -> bool | None:
+    """None where it is unknown, or the point is not FP32 on a GPU."""
+    return point.get("tf32") if (point.get("precision"), point.get("device")) == ("fp32", "gpu") else None
+
+
+def precision_text(precision: str | None, tf32: bool | None) -> str | None:
+    return precision if tf32 is None else f"{precision} {'with' if tf32 else 'without'} TF32"
+
+
 def _heading(point: Json, system: Json) -> str:
-    precision, agreement = point.get("precision"), point.get("agreement") or {}
-    if precision == "fp32" and point.get("device") == "gpu" and point.get("tf32") is not None:
-        precision += " with TF32" if point["tf32"] else " without TF32"
+    tf32, error = used_tf32(point), (point.get("agreement") or {}).get("error")
     where = None
     if point.get("device") == "cpu":
         where = f"CPU ({system['cpu']})" if system.get("cpu") else "CPU"
@@ -160,8 +178,8 @@ def _heading(point: Json, system: Json) -> str:
     shared = point.get("shared_memory")
     parts = [
         point["model"],
-        " ".join(filter(None, [point.get("runtime"), precision])),
-        agreement.get("error") is not None and f"{agreement['error']:.1e} from the FP32 source",
+        " ".join(filter(None, [point.get("runtime"), precision_text(point.get("precision"), tf32)])),
+        error is not None and f"{error:.1e} from the FP32 source" + (CHECKED_EXACTLY if tf32 else ""),
         point.get("weights") and f"{point['weights']} weights",
         where,
         (point.get("replicas") or 1) > 1 and f"{point['replicas']} replicas",

@@ -42,6 +42,7 @@ COLUMNS: dict[str, Json] = {
         **dict.fromkeys(("run", "hardware", "model", "scenario"), str),
         "batch_size": int,
         "transport": str,
+        "tf32": bool,
         "setup": [str],
         "metric": str,
         **dict.fromkeys(("baseline", "value", "speedup"), float),
@@ -128,13 +129,13 @@ def _speedups(side: Side, before: list[Score]) -> list[Json]:
         best = [_partner(old, now) for old in unbatched]
         pairs = [(old, new) for old, new in pairs if old not in unbatched or new in best]
     # A baseline point that has met its like is not also set against another precision or bound.
-    like = [(old, new) for old, new in pairs if old and new and not _differences(old, new, WORKLOAD)]
+    like = [(old, new) for old, new in pairs if old and new and not _other_work(old, new)]
     met = [old for old, _ in like]
     pairs = [(None if old in met and (old, new) not in like else old, new) for old, new in pairs]
     if not any(run.imported for run in side.runs):  # an imported file was never meant to cover the baseline
         pairs += [(old, None) for old in before if not any(old is used for used, _ in pairs)]
     return [
-        {"run": side.name, "setup": told_apart(score, now if new else before)} | _row(old, new)
+        {"run": side.name, "setup": told_apart(score, now if new else before, now + before)} | _row(old, new)
         for old, new in pairs
         if (score := new or old)
     ]
@@ -153,7 +154,7 @@ def _partner(score: Score, choices: list[Score]) -> Score | None:
     return min(
         alike,
         key=lambda other: (
-            len(_differences(other, score, WORKLOAD)),
+            len(_other_work(other, score)),
             len(_differences(other, score, SOFTWARE)),
             other.setup.model != mine.model,
             abs(other.setup.count - mine.count),
@@ -171,6 +172,13 @@ def _differences(old: Score, new: Score, names: dict[str, str]) -> list[str]:
     ]
 
 
+def _other_work(old: Score, new: Score) -> list[str]:
+    found = _differences(old, new, WORKLOAD)
+    if {old.setup.tf32, new.setup.tf32} == {True, False}:  # a CPU, or a foreign model, says neither
+        found += _differences(old, new, {"arithmetic": "precision"})
+    return found
+
+
 def _row(old: Score | None, new: Score | None) -> Json:
     score = new or old
     assert score
@@ -179,6 +187,7 @@ def _row(old: Score | None, new: Score | None) -> Json:
         "speedup": None,
         **{key: getattr(setup, key) for key in ("model", "scenario", "batch_size", "transport")},
         "network": (old or score).setup.network,
+        "tf32": setup.tf32,
         "hardware": new and setup.hardware,
         "metric": score.metric,
         "per": setup.unit if score.is_rate else None,
@@ -191,7 +200,7 @@ def _row(old: Score | None, new: Score | None) -> Json:
     }
     if not (old and new):
         return row | {"change": MISSING if old else NEW}
-    workload = _differences(old, new, WORKLOAD) + _unequal_shares(old, new)
+    workload = _other_work(old, new) + _unequal_shares(old, new)
     differences = workload + _differences(old, new, SOFTWARE)
     ratio = speedup(new, old)
     if ratio is None:

@@ -6,7 +6,7 @@ from fleetmark.analysis.output import Table, times
 from fleetmark.analysis.scores import MISSING, NEW, NOISE
 from fleetmark.analysis.series import grouped
 from loadgen.results import Json
-from loadgen.table import number
+from loadgen.table import number, precision_text
 
 WORDS = ("hardware", "model", "scenario", "setup", "metric", "change", "precision", "over", "remark")
 
@@ -50,6 +50,9 @@ def _side_tables(comparison: Comparison, side: Side) -> list[Table]:
             alone = grouped((row for row in points if row["change"] == change), lambda row: row["model"])
             if listed := ", ".join(f"{model} ({len(rows)})" for model, rows in alone.items()):
                 notes.append(f"Points only in {each.name}: {listed}.")
+    if tf32 := {row["tf32"] for row in paired or points} - {None}:
+        ways = " and ".join("with" if used else "without" for used in sorted(tf32, reverse=True))
+        notes.append(f"The FP32 points are {ways} TF32.")
     for each in (side, base):
         for tool in dict.fromkeys(run.imported for run in each.runs if run.imported):
             notes.append(f"{each.name} is imported and provisional: {CAVEATS.get(tool, tool)}.")
@@ -98,7 +101,7 @@ def _precision_row(row: Json) -> dict[str, str]:
         | {
             "setup": ", ".join(row["setup"]) or "-",
             "precision": row["precision"],
-            "over": row["reference"],
+            "over": precision_text(row["reference"], row["reference_tf32"]) or "-",
             "gain": times(row["gain"]),
             "output error": "-" if row["error"] is None else f"{row['error']:.1e}",
             "remark": NOISE if row["noise"] else "-",

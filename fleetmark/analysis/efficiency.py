@@ -10,7 +10,15 @@ WHAT: Json = {"hardware": str, "model": str, "scenario": str, "batch_size": int}
 A_SWEEP_VARIES = ("gpus", "replicas", "server_settings")
 COLUMNS: dict[str, Json] = {
     "precision": WHAT
-    | {"setup": [str], "precision": str, "reference": str, "gain": float, "noise": bool, "error": float},
+    | {
+        "setup": [str],
+        "precision": str,
+        "reference": str,
+        "reference_tf32": bool,
+        "gain": float,
+        "noise": bool,
+        "error": float,
+    },
     "energy": WHAT | {"samples_per_joule": float},
     "scaling": WHAT
     | {"unit": str, "count": int, "metric": str, "value": float, "efficiency": float, "noise": bool},
@@ -24,25 +32,32 @@ def tables(found: list[Score]) -> dict[str, list[Json]]:
 def precision_gains(found: list[Score]) -> list[Json]:
     known = [score for score in found if score.value and score.setup.precision in PRECISIONS]
     rows = []
-    for alike in grouped(
-        known, lambda s: s.setup.apart_from("model", "precision", "server_settings")
-    ).values():
-        reference, *others = sorted(alike, key=lambda score: PRECISIONS.index(score.setup.precision or ""))
-        same_hardware = [score for score in known if score.setup.hardware == reference.setup.hardware]
+    varied = ("model", "precision", "tf32", "server_settings")
+    for alike in grouped(known, lambda score: score.setup.apart_from(*varied)).values():
+        same_hardware = [score for score in known if score.setup.hardware == alike[0].setup.hardware]
+        ordered = sorted(alike, key=_rank)
+        # Eight bits are chosen in place of FP16, and can be slower than it.
+        half = next((score for score in ordered if score.setup.precision == "fp16"), ordered[0])
         rows += [
             _what(score)
             | {
-                "setup": told_apart(score, same_hardware),
+                "setup": told_apart(score, same_hardware, same_hardware),
                 "precision": score.setup.precision,
                 "reference": reference.setup.precision,
+                "reference_tf32": reference.setup.tf32,
                 "gain": speedup(score, reference),
                 "noise": is_noise(score, reference),
                 "error": score.usable[0].point["agreement"]["error"],
             }
-            for score in others
-            if score.setup.precision != reference.setup.precision
+            for score in ordered
+            for reference in dict.fromkeys([ordered[0], half])
+            if _rank(score) > _rank(reference)
         ]
     return rows
+
+
+def _rank(score: Score) -> int:
+    return PRECISIONS.index(score.setup.precision or "")
 
 
 def energy(found: list[Score]) -> list[Json]:

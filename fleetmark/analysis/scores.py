@@ -18,7 +18,7 @@ LEAST_NOISE = 0.015  # either way, so that a change of under 3% is never called 
 WINDOWS, STUDENT_T = 10, 2.262  # 95% for ten windows
 # What may tell two points of one model, scenario and batch size apart.
 TELLING = (
-    "transport",
+    "arithmetic",
     "bound",
     "offered",
     "served_by",
@@ -113,10 +113,17 @@ def _repeats(setup: Setup, alike: list[Measurement]) -> list[Measurement]:
     return kept
 
 
-def told_apart(score: Score, among: list[Score]) -> list[str]:
-    """What tells it from the others of its model, scenario and batch size."""
-    alike = [other.setup for other in among if _headline(other.setup) == _headline(score.setup)]
-    return score.setup.set_apart(alike, *TELLING)
+def told_apart(score: Score, among: list[Score], beside: list[Score]) -> list[str]:
+    """What tells it from the others of its model, scenario and batch size. Those `beside` count for transport."""
+    mine = score.setup
+    alike, nearby = (
+        [other.setup for other in each if _headline(other.setup) == _headline(mine)]
+        for each in (among, beside)
+    )
+    traits = mine.set_apart(nearby, "transport") + mine.set_apart(alike, *TELLING)
+    # Setups that differ only in what one of them leaves unsaid have nothing but their runs to go by.
+    twins = [s for s in alike if s != mine and not mine.set_apart([s], "transport", *TELLING)]
+    return traits + ([score.repeats[0].run.name] if twins else [])
 
 
 def _headline(setup: Setup) -> tuple[str, str, int | None]:

@@ -10,7 +10,7 @@ from fleetmark.analysis import imported, mlperf_log
 from fleetmark.analysis.runs import Run
 from loadgen.options import SERVER
 from loadgen.results import FULL_LENGTH_S, Json
-from loadgen.table import in_order, number, server_settings_text, shapes_text
+from loadgen.table import in_order, number, precision_text, server_settings_text, shapes_text, used_tf32
 
 DEFAULT_PERCENTILE = 99  # where a result states none, as an imported one may
 Item = TypeVar("Item")
@@ -33,6 +33,7 @@ class Setup:
     network: str
     runtime: str | None
     precision: str | None
+    tf32: bool | None
     scenario: str
     batch_size: int | None
     bound: str | None
@@ -45,6 +46,10 @@ class Setup:
     server_settings: str | None
     gpus: int | None
     replicas: int | None
+
+    @property
+    def arithmetic(self) -> str | None:
+        return precision_text(self.precision, self.tf32)
 
     @property
     def count(self) -> int:
@@ -92,6 +97,7 @@ class Measurement:
             network=point["network"] or point["model"],
             runtime=point["runtime"],
             precision=point["precision"],
+            tf32=used_tf32(point),
             scenario=point["scenario"],
             batch_size=point["batch_size"],
             bound=bound_text(point),

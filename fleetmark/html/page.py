@@ -102,7 +102,7 @@ def _model_section(alike: list[Measurement], name_run: bool) -> Section:
     charts += [record_charts.over_time(*pair, alike) for pair in chosen[:1]]
     charts += [summary_charts.time_spent(alike), summary_charts.gpu_use(alike)]
     notes = [line for point in points for line in table.remarks_on(point)]
-    notes += dict.fromkeys(note for point in points for note in point["notes"])
+    notes += table.notes_on(points)
     rows = [_point_row(m, alike) for m in alike]
     section.blocks = [
         [chart for chart in charts if chart],
@@ -157,11 +157,11 @@ def _model_row(alike: list[Measurement], name_run: bool) -> dict[str, str]:
     return {
         "run": alike[0].run.name if name_run else "-",
         "model": point["model"],
-        "runtime": _joined(
-            point["runtime"], point["precision"], point["precision"] == "fp32" and point["tf32"] and "(TF32)"
-        ),
+        "runtime": _joined(point["runtime"], *(m.setup.arithmetic for m in alike)),
         "weights": _joined(point["weights"]),
-        "output error": "-" if error is None else f"{error:.1e}",
+        "output error": "-"
+        if error is None
+        else f"{error:.1e}" + (table.CHECKED_EXACTLY if alike[0].setup.tf32 else ""),
         "inputs": _joined(*(m.setup.shapes for m in alike), mark="; "),
         "transport": _joined(*(m.setup.transport for m in alike), mark="; "),
         "seconds a point": _joined(*map(table.number, durations[:1] + durations[-1:]), mark=" to "),

@@ -33,7 +33,7 @@ CEILING_BOUNDS = 3  # an overloaded probe's latency is many times the bound, and
 def variant(measurement: Measurement, among: list[Measurement]) -> list[str]:
     """What tells a point from the model's others, beyond scenario and batch size. Short, for a legend."""
     traits = measurement.setup.set_apart(
-        [m.setup for m in among], "transport", "served_by", "shapes", "bound", "server_settings"
+        [m.setup for m in among], "transport", "arithmetic", "served_by", "shapes", "bound", "server_settings"
     )
     return [re.sub(r" with (system )?(cuda )?shared memory", r" + \2shm", trait) for trait in traits]
 

@@ -13,7 +13,7 @@ from fleetmark.sizing.remedy import remedy
 from loadgen.errors import FleetmarkError
 from loadgen.options import OFFLINE, SERVER
 
-SAME_WORK = ("transport", "unit", "shapes", "settings", "precision")  # for Offline to say anything of Server
+SAME_WORK = ("transport", "unit", "shapes", "settings", "arithmetic")  # for Offline to say anything of Server
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,9 @@ def _capacities_of(alike: list[Measurement], options: Options) -> list[Capacity]
     server = [m for m in alike if m.point["scenario"] == SERVER]
     if not server:
         measured = " and ".join(dict.fromkeys(m.point["scenario"] for m in alike))
-        raise Unusable(f"only {measured} was measured, which says nothing of latency under random arrivals")
+        raise Unusable(
+            f"there are only {measured} points, which say nothing of latency under random arrivals"
+        )
     at_batch = [m for m in server if m.point["batch_size"] == options.batch_size]
     if not at_batch:
         sizes = ", ".join(dict.fromkeys(str(m.point["batch_size"]) for m in server))

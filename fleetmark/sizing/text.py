@@ -5,7 +5,7 @@ from itertools import groupby
 
 from fleetmark.analysis.output import Table
 from loadgen.results import Json
-from loadgen.table import number
+from loadgen.table import number, precision_text
 from loadgen.textfile import printable
 
 MOST_CURVE_ROWS = 48
@@ -104,7 +104,8 @@ def remarks(a: Json) -> list[str]:
     if a["offline_qps"]:
         naive = counted(math.ceil(a["peak_qps"] / a["offline_qps"]), unit)
         lines.append(
-            f"Offline: {number(a['offline_qps'])} queries/s a {unit}. The peak over that would say {naive}."
+            f"Offline: {number(a['offline_qps'])} queries/s a {unit}. "
+            f"Dividing the peak by that alone would give {naive}."
         )
     if a["monthly_cost"]:
         lines.append(
@@ -118,7 +119,7 @@ def remarks(a: Json) -> list[str]:
         a["bound"],
         f"batch {a['batch_size']}",
         a["shapes"],
-        " ".join(filter(None, [a["runtime"], a["precision"]])),
+        " ".join(filter(None, [a["runtime"], precision_text(a["precision"], a["tf32"])])),
         a["transport"],
         a["duration_s"] and f"{number(a['duration_s'])} s",
     ]
@@ -132,7 +133,8 @@ def remarks(a: Json) -> list[str]:
 def _range(a: Json) -> str:
     most = counted(a["count"], a["unit"])
     if a["failing_qps"] is None:
-        return f"Range: at most {most}. No higher rate was seen to fail, so fewer may do."
+        fewer = ", so fewer may do" if a["count"] > 1 else ""
+        return f"Range: at most {most}. No higher rate was seen to fail{fewer}."
     rates = f"{number(a['capacity_qps'])} queries/s passed and {number(a['failing_qps'])} failed"
     if a["count_at_best"] == a["count"]:
         return f"Range: {most} at both ends, since {rates}."

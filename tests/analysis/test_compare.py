@@ -87,8 +87,15 @@ def test_one_run_shows_precision_energy_and_scaling(compare, saved):
     points += [variant("fp16", rate, gpus=gpus) for gpus, rate in ((2, 500), (4, 900), (8, 1500))]
     points[0]["server"] = {"energy_j_per_sample": 0.25}
     tables = compare(saved(*points))
-    gains = [(row["precision"], row["gain"], row["noise"]) for row in tables["precision"]]
-    assert gains == [("fp16", 2.5, False), ("int8", 4, False), ("fp8", 1.01, True)]
+    assert [
+        (row["precision"], row["reference"], row["gain"], row["noise"]) for row in tables["precision"]
+    ] == [
+        ("fp16", "fp32", 2.5, False),
+        ("int8", "fp32", 4, False),
+        ("int8", "fp16", 1.6, False),
+        ("fp8", "fp32", 1.01, True),
+        ("fp8", "fp16", 0.404, False),
+    ]
     assert [row["samples_per_joule"] for row in tables["energy"]] == [4]
     assert {row["count"]: row["efficiency"] for row in tables["scaling"]} == {1: 1, 2: 1, 4: 0.9, 8: 0.75}
 
@@ -173,7 +180,7 @@ def test_a_baseline_that_met_its_like_is_not_set_against_another_precision(compa
 def test_the_other_side_does_not_make_hardware_a_setup(compare, saved):
     before = saved(offline(100), offline(50, transport="http"), gpu_name=L4)
     rows = compare(before, saved(offline(200)))["speedups"]
-    assert [(row["change"], row["setup"]) for row in rows] == [("faster", []), ("missing", ["http"])]
+    assert [(row["change"], row["setup"]) for row in rows] == [("faster", ["grpc"]), ("missing", ["http"])]
 
 
 def test_gains_from_precision_are_told_apart_by_transport(compare, saved):
@@ -195,3 +202,13 @@ def test_rows_go_by_model_scenario_and_batch_size(compare, saved):
         ("resnet50", "server", 1),
         ("bert", "offline", 1),
     ]
+
+
+def test_rows_that_nothing_else_tells_apart_go_by_their_runs(compare, saved):
+    full, half = ({"model": f"net_{p}", "network": "net", "precision": p} for p in ("fp32", "fp16"))
+    settings = {"instances": 2, "max_batch_size": 8}
+    runs = (
+        saved(offline(100, **full), offline(300, **half)),
+        saved(offline(200, server_settings=settings, **half)),
+    )
+    assert [row["setup"] for row in compare(*runs)["precision"]] == [[str(run)] for run in runs]

@@ -25,7 +25,7 @@ def test_the_worked_example_shows_each_step_and_gives_24_gpus(cli, saved):
         "  loss of a zone     3 zones of 7, any 2 suffice  21 GPUs",
         "  whole nodes        3 x 2 nodes of 4             24 GPUs",
         "Range: 24 GPUs at both ends, since 1,800 queries/s passed and 1,880 failed.",
-        "Offline: 3,000 queries/s a GPU. The peak over that would say 4 GPUs.",
+        "Offline: 3,000 queries/s a GPU. Dividing the peak by that alone would give 4 GPUs.",
         "Measured: p99 within 15 ms · batch 1 · image 224x224x3 · tensorrt fp16 · grpc · 600 s",
     ]
 
@@ -134,7 +134,7 @@ def test_a_model_served_in_two_ways_is_sized_by_the_slower(size, saved):
 @pytest.mark.parametrize(
     ("point", "cause", "flags"),
     [
-        (offline(3000, unit="images"), "only offline was measured", ""),
+        (offline(3000, unit="images"), "only offline points", ""),
         (fixed_rate(100), "fixed 100 queries/s", ""),
         (searched(100, batch_size=8), "ran at batch 8", ""),
         (

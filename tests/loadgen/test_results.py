@@ -105,3 +105,9 @@ def test_points_added_later_join_their_models_table_in_order():
     heading, _, *rows = first.splitlines()[:5]
     assert (heading, second.splitlines()[0]) == ("a", "b")
     assert [row.split()[:2] for row in rows] == [["offline", "1"], ["offline", "8"], ["server", "1"]]
+
+
+def test_the_share_of_the_bare_speed_says_what_it_is_a_share_of():
+    point = {"model": "a", "scenario": "offline", "batch_size": 1, "verdict": "valid"}
+    assert "executed batch size" in format_summary({"points": [point | {"bare_share": 0.9}]})
+    assert "Note" not in format_summary({"points": [point]})
