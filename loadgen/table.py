@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from loadgen.grouping import grouped
 from loadgen.job import Json
 from loadgen.results import FULL_LENGTH_S
 from loadgen.server_settings import Settings
@@ -69,10 +70,7 @@ def format_summary(summary: Json) -> str:
         apart = [text(point) for text in texts if variants[point["model"], text] > 1]
         return " · ".join(filter(None, [_heading(point, system), *apart]))
 
-    tables: dict[str, list[Json]] = {}
-    for point in in_order(points):
-        tables.setdefault(full_heading(point), []).append(point)
-    for heading, alike in tables.items():
+    for heading, alike in grouped(in_order(points), full_heading).items():
         remarks = [line for point in alike for line in remarks_on(point)]
         notes = [f"Note: {note}" for note in notes_on(alike)]
         lines = [heading, *grid([row(point) for point in alike], LEFT_ALIGNED), *remarks, *notes]

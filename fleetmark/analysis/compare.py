@@ -17,10 +17,11 @@ from fleetmark.analysis.scores import (
     speedup,
     told_apart,
 )
-from fleetmark.analysis.series import grouped, measurements
+from fleetmark.analysis.series import measurements
 from fleetmark.kernels import comparison as kernels
 from fleetmark.kernels.saved import kernels_in
 from loadgen.errors import FleetmarkError, did_you_mean
+from loadgen.grouping import grouped
 from loadgen.options import SERVER
 from loadgen.results import Json
 from loadgen.textfile import words

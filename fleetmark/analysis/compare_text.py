@@ -4,7 +4,7 @@ from fleetmark.analysis.compare import Comparison, Side
 from fleetmark.analysis.imported import CAVEATS
 from fleetmark.analysis.output import Table, times
 from fleetmark.analysis.scores import MISSING, NEW, NOISE
-from fleetmark.analysis.series import grouped
+from loadgen.grouping import grouped
 from loadgen.results import Json
 from loadgen.table import number, precision_text
 

@@ -1,7 +1,7 @@
 """What one kind of hardware gains from lower precision and more GPUs, and what it does with a joule."""
 
 from fleetmark.analysis.scores import Score, is_noise, speedup, told_apart
-from fleetmark.analysis.series import grouped
+from loadgen.grouping import grouped
 from loadgen.results import Json
 
 PRECISIONS = ("fp32", "fp16", "int8", "fp8")  # the first that was measured is the reference

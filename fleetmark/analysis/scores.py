@@ -7,7 +7,8 @@ from statistics import fmean, median
 
 import numpy as np
 
-from fleetmark.analysis.series import DEFAULT_PERCENTILE, Measurement, Setup, grouped, step_of
+from fleetmark.analysis.series import DEFAULT_PERCENTILE, Measurement, Setup, step_of
+from loadgen.grouping import grouped
 from loadgen.options import OFFLINE, SERVER
 from loadgen.records import Records
 from loadgen.status import OK

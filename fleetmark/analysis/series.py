@@ -1,10 +1,9 @@
 """Groups points into series: the repeats of one measurement."""
 
 import json
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import astuple, dataclass, fields
 from functools import cached_property
-from typing import TypeVar
 
 from fleetmark.analysis import imported, mlperf_log
 from fleetmark.analysis.runs import Run
@@ -13,15 +12,6 @@ from loadgen.results import FULL_LENGTH_S, Json
 from loadgen.table import in_order, number, precision_text, server_settings_text, shapes_text, used_tf32
 
 DEFAULT_PERCENTILE = 99  # where a result states none, as an imported one may
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 @dataclass(frozen=True)

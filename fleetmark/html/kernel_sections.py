@@ -2,12 +2,12 @@
 
 from fleetmark.analysis.output import Table
 from fleetmark.analysis.runs import Run
-from fleetmark.analysis.series import grouped
 from fleetmark.html.parts import COLORS, GREY, Card, Chart, Section, axis, bars, categories, line, plain, rule
 from fleetmark.kernels import problems, table
 from fleetmark.kernels.comparison import kernel_speedups, kernel_tables
 from fleetmark.kernels.limit_table import limit_tables
 from fleetmark.kernels.saved import Kernels, kernels_in
+from loadgen.grouping import grouped
 from loadgen.results import Json
 from loadgen.table import number
 

@@ -5,10 +5,11 @@ from operator import itemgetter
 
 from fleetmark.analysis.output import Table
 from fleetmark.analysis.scores import Score, scores
-from fleetmark.analysis.series import Measurement, Setup, grouped
+from fleetmark.analysis.series import Measurement, Setup
 from fleetmark.html.parts import GREY, Card, Chart, Section, axis, line
 from fleetmark.sizing import text
 from fleetmark.sizing.answer import Sizing
+from loadgen.grouping import grouped
 from loadgen.options import OFFLINE, SERVER
 from loadgen.results import Json
 from loadgen.table import number

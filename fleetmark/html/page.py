@@ -11,7 +11,7 @@ from fleetmark.analysis.compare import compare
 from fleetmark.analysis.compare_text import comparison_tables
 from fleetmark.analysis.output import Table
 from fleetmark.analysis.runs import Run
-from fleetmark.analysis.series import Measurement, grouped, measurements
+from fleetmark.analysis.series import Measurement, measurements
 from fleetmark.html import record_charts, summary_charts
 from fleetmark.html.kernel_sections import kernel_sections, limit_sections
 from fleetmark.html.overview import capacity_section, fleet_section
@@ -19,6 +19,7 @@ from fleetmark.html.parts import Chart, Section
 from fleetmark.sizing.answer import Sizing
 from loadgen import table
 from loadgen.errors import FleetmarkError
+from loadgen.grouping import grouped
 from loadgen.textfile import printable
 
 METHOD = (

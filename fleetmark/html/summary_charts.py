@@ -3,7 +3,7 @@
 import re
 from statistics import median
 
-from fleetmark.analysis.series import DEFAULT_PERCENTILE, Measurement, grouped, step_of
+from fleetmark.analysis.series import DEFAULT_PERCENTILE, Measurement, step_of
 from fleetmark.html.parts import (
     BLUE,
     COLORS,
@@ -20,6 +20,7 @@ from fleetmark.html.parts import (
     plain,
     rule,
 )
+from loadgen.grouping import grouped
 from loadgen.options import OFFLINE, SERVER
 from loadgen.results import Json
 from loadgen.table import number

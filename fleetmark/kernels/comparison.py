@@ -5,11 +5,11 @@ from statistics import geometric_mean
 from fleetmark.analysis.output import Table, times
 from fleetmark.analysis.runs import Run
 from fleetmark.analysis.scores import FASTER, LEAST_NOISE, MISSING, NEW, NOISE, SLOWER
-from fleetmark.analysis.series import grouped
 from fleetmark.kernels.problems import KINDS
 from fleetmark.kernels.rows import FAULTS, key_of
 from fleetmark.kernels.saved import Kernels, kernels_in, rate_of
 from fleetmark.kernels.table import DEEPBENCH_TITLES, WORDS
+from loadgen.grouping import grouped
 from loadgen.results import Json
 from loadgen.table import number
 from loadgen.verdict import INVALID

@@ -2,9 +2,10 @@
 
 from fleetmark.analysis.output import Table
 from fleetmark.analysis.runs import Run
-from fleetmark.analysis.series import grouped, transport_text
+from fleetmark.analysis.series import transport_text
 from fleetmark.kernels.limits import Diagnosis, diagnose, percent
 from fleetmark.kernels.saved import Kernels
+from loadgen.grouping import grouped
 from loadgen.results import Json
 from loadgen.table import in_order, number
 

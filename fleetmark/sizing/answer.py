@@ -6,7 +6,6 @@ from datetime import date
 from pathlib import Path
 
 from fleetmark.analysis.runs import Run
-from fleetmark.analysis.series import grouped
 from fleetmark.sizing.capacity import Capacity, capacities
 from fleetmark.sizing.fleet import Fleet, fleet_for
 from fleetmark.sizing.options import Options
@@ -14,6 +13,7 @@ from fleetmark.sizing.prices import HOURS_A_MONTH, Price, price_of, read_prices
 from fleetmark.sizing.text import counted
 from fleetmark.sizing.traffic import Step, read_traffic
 from loadgen.errors import FleetmarkError
+from loadgen.grouping import grouped
 from loadgen.results import Json
 from loadgen.table import number
 from loadgen.textfile import printable

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from fleetmark.analysis.efficiency import A_SWEEP_VARIES, sweeps
 from fleetmark.analysis.runs import Run
 from fleetmark.analysis.scores import Score, scores, speedup
-from fleetmark.analysis.series import Measurement, Setup, grouped, measurements, within
+from fleetmark.analysis.series import Measurement, Setup, measurements, within
 from fleetmark.sizing.bracket import Bracket, Unusable, bracket
 from fleetmark.sizing.options import Options
 from fleetmark.sizing.remedy import remedy
 from loadgen.errors import FleetmarkError
+from loadgen.grouping import grouped
 from loadgen.options import OFFLINE, SERVER
 
 SAME_WORK = ("transport", "unit", "shapes", "settings", "arithmetic")  # for Offline to say anything of Server
