@@ -136,7 +136,8 @@ def _speedups(side: Side, before: list[Score]) -> list[Json]:
     if not any(run.imported for run in side.runs):  # an imported file was never meant to cover the baseline
         pairs += [(old, None) for old in before if not any(old is used for used, _ in pairs)]
     return [
-        {"run": side.name, "setup": told_apart(score, now if new else before, now + before)} | _row(old, new)
+        {"run": side.name, "setup": told_apart(new, now, before) if new else told_apart(score, before, now)}
+        | _row(old, new)
         for old, new in pairs
         if (score := new or old)
     ]

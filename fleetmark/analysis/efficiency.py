@@ -31,17 +31,17 @@ def tables(found: list[Score]) -> dict[str, list[Json]]:
 
 def precision_gains(found: list[Score]) -> list[Json]:
     known = [score for score in found if score.value and score.setup.precision in PRECISIONS]
+    by_hardware = grouped(known, lambda score: score.setup.hardware)
     rows = []
     varied = ("model", "precision", "tf32", "server_settings")
     for alike in grouped(known, lambda score: score.setup.apart_from(*varied)).values():
-        same_hardware = [score for score in known if score.setup.hardware == alike[0].setup.hardware]
         ordered = sorted(alike, key=_rank)
         # Eight bits are chosen in place of FP16, and can be slower than it.
         half = next((score for score in ordered if score.setup.precision == "fp16"), ordered[0])
         rows += [
             _what(score)
             | {
-                "setup": told_apart(score, same_hardware, same_hardware),
+                "setup": told_apart(score, by_hardware[score.setup.hardware]),
                 "precision": score.setup.precision,
                 "reference": reference.setup.precision,
                 "reference_tf32": reference.setup.tf32,

@@ -1,8 +1,10 @@
 """The headline figure of a series, with the interval inside which a difference is noise."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from statistics import fmean, median
 
 import numpy as np
@@ -114,21 +116,19 @@ def _repeats(setup: Setup, alike: list[Measurement]) -> list[Measurement]:
     return kept
 
 
-def told_apart(score: Score, among: list[Score], beside: list[Score]) -> list[str]:
-    """What tells it from the others of its model, scenario and batch size. Those `beside` count for transport."""
+def told_apart(score: Score, among: Sequence[Score], other_side: Sequence[Score] = ()) -> list[str]:
+    """What tells it from those of its model, scenario and batch size. Of the other side, only transport counts."""
     mine = score.setup
-    alike, nearby = (
-        [other.setup for other in each if _headline(other.setup) == _headline(mine)]
-        for each in (among, beside)
-    )
-    traits = mine.set_apart(nearby, "transport") + mine.set_apart(alike, *TELLING)
+    alike = _alike(mine, among)
+    traits = mine.set_apart(alike + _alike(mine, other_side), "transport") + mine.set_apart(alike, *TELLING)
     # Setups that differ only in what one of them leaves unsaid have nothing but their runs to go by.
     twins = [s for s in alike if s != mine and not mine.set_apart([s], "transport", *TELLING)]
     return traits + ([score.repeats[0].run.name] if twins else [])
 
 
-def _headline(setup: Setup) -> tuple[str, str, int | None]:
-    return setup.model, setup.scenario, setup.batch_size
+def _alike(setup: Setup, among: Sequence[Score]) -> list[Setup]:
+    headline = attrgetter("model", "scenario", "batch_size")
+    return [other.setup for other in among if headline(other.setup) == headline(setup)]
 
 
 def speedup(score: Score, over: Score) -> float | None:
