@@ -8,6 +8,7 @@ import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
 from loadgen.errors import FleetmarkError
+from tests.loadgen.support import wait_until
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
 
@@ -76,7 +77,12 @@ def test_concurrent_inputs_each_get_their_own_output_from_a_shared_batch(triton,
     queries = np.split(np.arange(16).reshape(16, 1), [1, 4, 6, 11, 12])
     calls = [client.async_infer("lookup", as_inputs(x=query)) for query in queries]
     assert [call.get_result().as_numpy("y").tolist() for call in calls] == [(q * 7).tolist() for q in queries]
-    assert client.get_inference_statistics("lookup")["model_stats"][0]["execution_count"] == 1
+
+    def counted():  # Triton counts the queries after it has answered them, and their batch later still
+        stats = client.get_inference_statistics("lookup")["model_stats"][0]
+        return stats["inference_count"] == 16 and stats["execution_count"]
+
+    assert wait_until(counted) == 1
 
 
 def test_a_bad_request_does_not_fail_the_others_in_its_batch(triton, client, as_inputs):
