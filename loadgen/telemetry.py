@@ -22,6 +22,7 @@ from loadgen.records import Records
 
 METRICS_PORT = 8002
 POLL_S = 0.5
+SETTLE_S, SETTLE_READINGS = 0.05, 5
 PHASES = ("queue", "compute_input", "compute_infer", "compute_output")
 # Each counter's name in the metrics, and its factor to the statistics' nanoseconds.
 METRIC_COUNTERS = {
@@ -97,7 +98,7 @@ class Observer:
         telemetry = Telemetry()
         # Counters count only if they grew by this run's queries. Behind a balancer two readings come from
         # any two replicas, and their difference means nothing.
-        for wait_s in (0, 0.2):  # Triton counts a query just after it has answered
+        for wait_s in (0, 0.5):  # a starved server can stand still for longer than SETTLE_S
             time.sleep(wait_s)
             sources = zip(
                 self._before, self._counters(), (len(self._servers), len(self._metrics)), strict=True
@@ -135,8 +136,17 @@ class Observer:
         return "\n".join(filter(None, texts)) if texts and all(texts) else None
 
     def _counters(self) -> list[Counter[str] | None]:
-        """The models' counters, summed over the servers: from the statistics, and from the metrics."""
-        return [self._statistics(), self._metric_counters()]
+        """The models' counters, summed over the servers: from the statistics, and from the metrics.
+
+        Triton counts a query after it has answered, and its batch later still. So read until they stand still.
+        """
+        reading: list[Counter[str] | None] = []
+        for _ in range(SETTLE_READINGS):
+            earlier, reading = reading, [self._statistics(), self._metric_counters()]
+            if reading == earlier or reading[0] is None:  # on a silent server each reading takes a timeout
+                break
+            time.sleep(SETTLE_S)
+        return reading
 
     def _statistics(self) -> Counter[str] | None:
         counters: Counter[str] = Counter()

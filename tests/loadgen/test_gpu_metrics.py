@@ -1,5 +1,6 @@
 """GPU figures from Triton's metrics, with readings of known value."""
 
+from itertools import chain, repeat
 from types import SimpleNamespace
 
 import gevent
@@ -52,6 +53,40 @@ def test_two_replicas_count_each_gpu_once(monkeypatch, second, gpus, power_w):
     ).items() <= seen.figures.items()
     subject = SimpleNamespace(options=Options(), models=[MODEL])
     assert point.hardware(subject, seen) == {"gpus": gpus, "replicas": 2, "device": "gpu"}
+
+
+def observe(monkeypatch, before, after):
+    """What a run of 50 queries shows, when the server's metrics change from reading to reading."""
+
+    def serve(texts):
+        readings = chain(texts, repeat(texts[-1]))
+        monkeypatch.setattr(telemetry, "fetch_metrics", lambda *_: next(readings))
+
+    monkeypatch.setattr(telemetry, "SETTLE_S", 0)
+    observer = telemetry.Observer([], ["only"], None, [MODEL])
+    serve(before)
+    with observer.watching():
+        serve(after)
+    zeros = np.zeros(50, int)
+    return observer.result(Records(zeros, zeros, zeros + 10**9, zeros, zeros, zeros), batch_size=4)
+
+
+def test_a_warm_up_that_is_counted_late_is_not_taken_for_another_client(monkeypatch):
+    seen = observe(monkeypatch, [metrics({}, 92), metrics({}, 100)], [metrics({}, 150)])
+    assert (seen.note, seen.replicas, seen.figures["executed_batch_size"]) == (None, 1, 8)
+
+
+def test_a_batch_that_is_counted_after_its_queries_is_waited_for(monkeypatch):
+    whole = metrics({}, 150)
+    seen = observe(monkeypatch, [metrics({}, 100)], [whole.replace("} 75\n", "} 74\n"), whole])
+    assert seen.figures["executed_batch_size"] == 8
+
+
+def test_counters_that_another_client_keeps_moving_are_given_up(monkeypatch):
+    busy = [metrics({}, queries) for queries in range(0, 100_000, 1000)]
+    seen = observe(monkeypatch, busy[:50], busy[50:])
+    assert (seen.replicas, seen.figures["executed_batch_size"]) == (None, None)
+    assert "other clients were active" in seen.note
 
 
 def test_the_bare_share_is_taken_at_the_executed_batch_size_and_for_each_gpu():
