@@ -2,27 +2,21 @@
 
 import contextlib
 import json
-import signal
 import sys
-from collections.abc import Iterator
+import time
 from dataclasses import replace
 from pathlib import Path
-from types import FrameType
 
 from fleetmark.embedded.repository import Config
 from fleetmark.measure import run_locust
 from fleetmark.tuning.settings import with_settings
 from loadgen import results
-from loadgen.control import Control, Refused
+from loadgen.control import Control, Refused, Unreachable
 from loadgen.errors import FleetmarkError
 from loadgen.open_loop import SEARCH_STOPPED
 from loadgen.options import Options
 from loadgen.plan import Step
 from loadgen.server_settings import Settings, settings_of
-
-
-class OutOfTime(BaseException):
-    """The budget is spent. Like Ctrl-C, it passes every handler of ordinary errors."""
 
 
 class ServerTrials:
@@ -35,6 +29,7 @@ class ServerTrials:
         self._runs = 0
         self._probe_s: float | None = None
         self.searches: dict[Settings, Path] = {}
+        self.longest_load_s = 0.0
 
     def capacity_qps(self, settings: Settings) -> float | None:
         point = self._measure(settings, self._options, "searching")
@@ -63,7 +58,7 @@ class ServerTrials:
 
     def require_reloading(self) -> None:
         try:
-            self._control.load(self._model, self.found)
+            self._load(self.found)
         except Refused as error:
             raise FleetmarkError(
                 f"tuning reloads {self._model}, but {error}\n"
@@ -71,9 +66,18 @@ class ServerTrials:
                 "Compose start it."
             ) from None
 
+    def require_answering(self) -> None:
+        try:
+            self._control.server()
+        except Unreachable as error:
+            raise FleetmarkError(
+                f"the server at {self._control.address} has stopped answering ({error.cause})."
+            ) from None
+
     def restore(self) -> None:
         """Prefer the server's own file, so that later edits to it take effect as they did before."""
         try:
+            self.require_answering()  # a load would wait an hour for a frozen server
             with contextlib.suppress(Refused):
                 self._control.load(self._model)
                 if self._control.config(self._model) == self.found:
@@ -87,12 +91,17 @@ class ServerTrials:
                 f"{saved}."
             ) from None
 
+    def _load(self, config: Config) -> None:
+        started = time.monotonic()
+        self._control.load(self._model, config)
+        self.longest_load_s = max(self.longest_load_s, time.monotonic() - started)
+
     def _measure(self, settings: Settings, options: Options, doing: str) -> results.Json | None:
         print(f"{settings}: {doing}", file=sys.stderr)
         if settings != self._loaded:
             try:
                 self._loaded = None
-                self._control.load(self._model, with_settings(self.found, settings))
+                self._load(with_settings(self.found, settings))
                 self._loaded = settings
             except Refused as error:  # More instances may not fit.
                 print(f"  it does not load: {error}", file=sys.stderr)
@@ -107,19 +116,3 @@ class ServerTrials:
         if not points:
             raise FleetmarkError(f"{self._model} could not be measured, for the reason above.")
         return points[0]
-
-
-@contextlib.contextmanager
-def time_budget(seconds: float) -> Iterator[None]:
-    """Raise OutOfTime in the block when the time is up."""
-
-    def expire(number: int, frame: FrameType | None) -> None:
-        raise OutOfTime
-
-    previous = signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)

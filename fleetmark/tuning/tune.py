@@ -4,14 +4,16 @@ import copy
 import shlex
 import shutil
 import sys
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from fleetmark.embedded.repository import Config, config_text, read_config
 from fleetmark.stage import plan_stage
+from fleetmark.tuning.budget import OutOfTime, time_budget
 from fleetmark.tuning.climb import LEAST_GAIN, Standing, climb
-from fleetmark.tuning.server_trials import OutOfTime, ServerTrials, time_budget
+from fleetmark.tuning.server_trials import ServerTrials
 from fleetmark.tuning.settings import limits_of, with_settings
 from loadgen.errors import EXIT_INVALID, EXIT_VALID, FleetmarkError
 from loadgen.options import Options
@@ -34,17 +36,21 @@ def tune(options: Options, repo: Path, budget_s: float, folder: Path) -> int:
         trials = ServerTrials(subject.servers[0], name, options, folder)
         if "ensemble_scheduling" in trials.found:
             raise FleetmarkError(f"{name} is an ensemble, which has no instances. Tune each of its steps.")
+        started = time.monotonic()
         if not stage:
             trials.require_reloading()
             stack.callback(trials.restore)
 
         standings: list[Standing] = []
         limits = limits_of(trials.found, subject.batch_sizes[0], bound.latency_ms)
+        left_s = budget_s - (time.monotonic() - started)
         try:
-            with time_budget(budget_s):
+            # Putting the model back takes a load, which may have to wait for the one that was cut off.
+            with time_budget(left_s, lambda: 0 if stage else 2 * trials.longest_load_s):
                 for standing in climb(settings_of(trials.found), limits, trials):
                     standings.append(standing)
         except OutOfTime:
+            trials.require_answering()  # more time would not help a frozen server
             if not standings:
                 raise FleetmarkError(
                     f"--budget {budget_s:g} ran out before {name} was measured as it is, so nothing was changed. "

@@ -1,3 +1,5 @@
+import json
+import os
 import shutil
 import signal
 import time
@@ -6,6 +8,7 @@ import pytest
 
 from fleetmark.cli import main
 from fleetmark.embedded.repository import read_config
+from fleetmark.tuning.budget import OutOfTime, time_budget
 from fleetmark.tuning.climb import climb
 from fleetmark.tuning.server_trials import ServerTrials
 from fleetmark.tuning.settings import Limits, limits_of, neighbours, with_settings
@@ -112,6 +115,51 @@ def test_the_budget_ends_a_trial_that_runs_on(triton, tmp_path, monkeypatch, cap
     ]
     assert main(["tune", *arguments]) == 0
     assert "confirmed a gain of 8%, so the config stays as it is" in capsys.readouterr().out
+
+
+def test_time_kept_back_while_tuning_shortens_the_budget():
+    kept_back_s = 0
+    with pytest.raises(OutOfTime), time_budget(1000, lambda: kept_back_s):
+        time.sleep(0.3)
+        kept_back_s = 1000
+        time.sleep(30)
+    assert kept_back_s == 1000
+
+
+def test_slow_reloads_end_the_trials_early_enough_to_put_the_model_back(
+    triton, tmp_path, monkeypatch, capsys
+):
+    def after_a_slow_reload(trials, *_):
+        assert trials.longest_load_s > 0
+        trials.longest_load_s = 300
+        time.sleep(30)
+        pytest.fail("the trial was not cut off")
+
+    monkeypatch.setattr(ServerTrials, "capacity_qps", lambda *_: 100)
+    monkeypatch.setattr(ServerTrials, "passes", after_a_slow_reload)
+    triton.load("add_one")
+    assert main(["tune", "add_one", "--latency-ms=100", f"--url={triton.http_url}", f"--out={tmp_path}"]) == 0
+    assert "The budget of 600 s is spent" in capsys.readouterr().err
+
+
+def test_a_frozen_server_is_named_and_its_config_saved(triton, client, tmp_path, monkeypatch, capsys):
+    def freeze(*_):
+        os.kill(triton.pid, signal.SIGSTOP)
+        monkeypatch.setattr("loadgen.control.TIMEOUT_S", 0.3)
+        raise OutOfTime
+
+    monkeypatch.setattr(ServerTrials, "capacity_qps", freeze)
+    triton.load("add_one")
+    found = client.get_model_config("add_one")
+    try:
+        status = main(
+            ["tune", "add_one", "--latency-ms=100", f"--url={triton.http_url}", f"--out={tmp_path}"]
+        )
+    finally:
+        os.kill(triton.pid, signal.SIGCONT)
+    errors = capsys.readouterr().err
+    assert (status, "has stopped answering" in errors, "--budget" in errors) == (2, True, False)
+    assert json.loads((tmp_path / "config-as-found.json").read_text()) == found
 
 
 @pytest.mark.parametrize(("search", "reasons"), [(None, []), ({"passing_qps": None}, [SEARCH_STOPPED])])
