@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 
 from loadgen import __version__
@@ -112,9 +112,9 @@ def choose_folder(out: str | None, resume: bool = False) -> Path:
 
 def remove_if_empty(folder: Path) -> None:
     """Take back a folder from `choose_folder` that got no results, unless it was the user's own."""
-    if folder in _created:
-        with suppress(OSError):
-            folder.rmdir()
+    with suppress(OSError):
+        for each in takewhile(_created.__contains__, (folder, folder.parent)):
+            each.rmdir()
 
 
 @contextmanager
@@ -197,7 +197,7 @@ def _new_subfolder(parent: Path, name: str) -> Path:
     for attempt in count(1):
         folder = parent / (name if attempt == 1 else f"{name}-{attempt}")
         with suppress(FileExistsError):
-            folder.mkdir()
+            folder.mkdir(parents=True)  # a refused run beside this one may have taken the parent back
             break
     return folder
 

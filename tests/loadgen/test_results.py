@@ -52,6 +52,16 @@ def test_a_default_sweep_leaves_out_batches_that_would_take_too_long(known, tmp_
     assert len(measure_into(tmp_path / "asked", url=url, batch_sizes="1,8", **BRIEFLY)) == 2
 
 
+@pytest.mark.parametrize("before", [[], ["results"]])
+def test_a_run_without_results_leaves_only_the_folder_that_was_there(tmp_path, monkeypatch, before):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("loadgen.results._created", set())
+    for name in before:
+        (tmp_path / name).mkdir()
+    remove_if_empty(choose_folder(None))
+    assert [path.name for path in tmp_path.rglob("*")] == before
+
+
 def test_two_runs_at_once_get_their_own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second = choose_folder(None), choose_folder(None)
