@@ -10,6 +10,7 @@ from pathlib import Path
 import loadgen
 from fleetmark.child import run_python
 from fleetmark.embedded.process import LOOPBACK
+from fleetmark.precheck import precheck
 from fleetmark.stage import Stage, plan_stage
 from loadgen import results
 from loadgen.errors import EXIT_INTERRUPTED, EXIT_INVALID, EXIT_NOTHING_DONE, EXIT_VALID, FleetmarkError
@@ -27,6 +28,9 @@ LAUNCHER = (
 def measure(steps: list[Step], repo: Path, folder: Path) -> int:
     """Add the steps' points to a results folder, and return the exit status. Finished points are skipped."""
     stages = [plan_stage(step.options, repo) for step in steps]  # refuses bad input before any export
+    for step, stage in zip(steps, stages, strict=True):
+        if stage and stage != stages[0]:  # the first is checked against the server, before any load
+            precheck(step, stage)
     statuses, unserved = [], []
     for stage, pairs in groupby(zip(steps, stages, strict=True), lambda pair: pair[1]):
         group = [step for step, _ in pairs]

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from tritonclient.utils import triton_to_np_dtype
@@ -32,6 +32,17 @@ class Model:
     device: str | None
     gpus: int | None  # on one server
     server_settings: Settings | None = None  # None for an ensemble, and where the server does not say
+
+
+class Catalogue(Protocol):
+    """What describes models: a server, or the files that one will load."""
+
+    @property
+    def address(self) -> object: ...
+
+    def metadata(self, name: str, version: str = "") -> Json: ...
+
+    def config(self, name: str, version: str = "") -> Json: ...
 
 
 def choose_model(server: Control, name: str | None, runtime: str | None, precision: str | None) -> str:
@@ -71,7 +82,7 @@ def choose_model(server: Control, name: str | None, runtime: str | None, precisi
     )
 
 
-def describe(server: Control, name: str, version: str = "") -> Model:
+def describe(server: Catalogue, name: str, version: str = "") -> Model:
     metadata, config = server.metadata(name, version), _config(server, name, version)
     configs = _with_steps(server, config)
     for part in configs:
@@ -165,14 +176,14 @@ def _checked_range(tensor: Tensor, low: float, high: float) -> dict[str, float]:
     return {"low": low, "high": high}
 
 
-def _config(server: Control, name: str, version: str) -> Json:
+def _config(server: Catalogue, name: str, version: str) -> Json:
     try:
         return server.config(name, version)
     except Refused:  # an extension of Triton's
         return {}
 
 
-def _with_steps(server: Control, config: Json) -> list[Json]:
+def _with_steps(server: Catalogue, config: Json) -> list[Json]:
     """A model's configuration and, for an ensemble, those of all the models in it."""
     steps = config.get("ensemble_scheduling", {}).get("step", [])
     return [

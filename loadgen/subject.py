@@ -87,12 +87,8 @@ def find_subject(options: Options) -> Subject:
 
     servers = [Control(address, access) for address in addresses]
     metadata = servers[0].server()
-    shares: dict[str | None, float] = (
-        dict(options.mix.items()) if options.mix else {_first(options.model): 1.0}
-    )
-    names = [
-        choose_model(servers[0], name, _first(options.runtime), _first(options.precision)) for name in shares
-    ]
+    runtime, precision = _first(options.runtime), _first(options.precision)
+    names = [choose_model(servers[0], name, runtime, precision) for name in _shares(options)]
     models = [describe(servers[0], name, options.model_version or "") for name in names]
     for server in servers[1:]:
         for model in models:
@@ -100,16 +96,26 @@ def find_subject(options: Options) -> Subject:
                 raise FleetmarkError(
                     f"{model.name} has other inputs at {server.address} than at {addresses[0]}."
                 )
-    _check_input_names(options, models)
-    total = sum(shares.values())
-    targets = [_target(options, m, share / total) for m, share in zip(models, shares.values(), strict=True)]
-    bounds = _bounds(options, models, list(shares)) if options.scenario == SERVER else []
-    batch_sizes = _batch_sizes(options, models)
+    targets, bounds, batch_sizes = fit(options, models)
     subject = Subject(
         options, servers, metrics, access, metadata, models, targets, bounds, batch_sizes, arrivals
     )
     _check_sizes(subject)
     return subject
+
+
+def fit(options: Options, models: list[Model]) -> tuple[list[Target], list[Bound], list[int]]:
+    """The inputs, bounds and batch sizes that the options give these models. It asks no server."""
+    _check_input_names(options, models)
+    shares = _shares(options)
+    total = sum(shares.values())
+    targets = [_target(options, m, share / total) for m, share in zip(models, shares.values(), strict=True)]
+    bounds = _bounds(options, models, list(shares)) if options.scenario == SERVER else []
+    return targets, bounds, _batch_sizes(options, models)
+
+
+def _shares(options: Options) -> dict[str | None, float]:
+    return dict(options.mix.items()) if options.mix else {_first(options.model): 1.0}
 
 
 def _first(values: list[str] | None) -> str | None:

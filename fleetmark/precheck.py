@@ -1,0 +1,53 @@
+"""Checks a step against config.pbtxt, for a model that the embedded server loads only after other steps ran."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from fleetmark.embedded.repository import needs_completion, read_config, steps_of
+from fleetmark.stage import Stage
+from loadgen.control import Json
+from loadgen.errors import FleetmarkError
+from loadgen.model import describe
+from loadgen.plan import Step
+from loadgen.subject import NoBound, fit
+
+
+class ConfigFiles:
+    """Describes models as Triton will once it has loaded them."""
+
+    def __init__(self, repo: Path) -> None:
+        self.address = repo
+
+    def config(self, name: str, version: str = "") -> Json:
+        return read_config(self.address, name)
+
+    def metadata(self, name: str, version: str = "") -> Json:
+        config = self.config(name)
+        batch_axis = [-1] if config.get("max_batch_size") else []
+
+        def tensor(entry: Json) -> Json:
+            datatype = entry.get("data_type", "").removeprefix("TYPE_").replace("STRING", "BYTES")
+            shape = batch_axis + entry.get("dims", [])
+            return {"name": entry.get("name", ""), "datatype": datatype, "shape": shape}
+
+        return {f"{side}s": list(map(tensor, config[side])) for side in ("input", "output")}
+
+
+def precheck(step: Step, stage: Stage) -> None:
+    """Refuse now what would be refused at the step's turn, as far as the files show it."""
+    if not all(_is_declared(stage.repo, name) for name in stage.served.values()):
+        return
+    models = [describe(ConfigFiles(stage.repo), name) for name in stage.served.values()]
+    with suppress(*[NoBound] if step.optional else []):
+        fit(step.options, models)
+
+
+def _is_declared(repo: Path, name: str, within: tuple[str, ...] = ()) -> bool:
+    """A missing model is exported at its turn, and a broken one costs only its own points."""
+    try:
+        steps = steps_of(read_config(repo, name))
+    except FleetmarkError:
+        return False
+    if name in within or needs_completion(repo, name):
+        return False
+    return all(_is_declared(repo, step, (*within, name)) for step in steps)

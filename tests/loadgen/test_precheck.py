@@ -1,0 +1,59 @@
+"""A plan's later models are checked from their files, before the embedded server starts."""
+
+import pytest
+
+from fleetmark.cli import main
+from fleetmark.precheck import ConfigFiles
+from loadgen.address import parse_url
+from loadgen.control import Control
+from loadgen.model import describe
+from tests.loadgen.triton_models import write_models
+
+
+class Started(Exception):
+    pass
+
+
+@pytest.fixture
+def repo(tmp_path):
+    return write_models(tmp_path / "repo")
+
+
+@pytest.fixture
+def run(repo, tmp_path, monkeypatch):
+    def start(*_, **__):
+        raise Started
+
+    monkeypatch.setattr("fleetmark.stage.embedded_triton", start)
+    return lambda flags: main(["run", f"--repo={repo}", f"--out={tmp_path}/out", *flags.split()])
+
+
+@pytest.mark.parametrize("model", ["every_type", "text", "dynamic", "unbatched", "pipeline"])
+def test_the_files_describe_a_model_as_triton_does(triton, repo, model):
+    filed, served = (
+        describe(each, model) for each in (ConfigFiles(repo), Control(parse_url(triton.http_url)))
+    )
+    for field in ("inputs", "optional", "outputs", "batched", "max_batch_size"):
+        assert getattr(filed, field) == getattr(served, field)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--model=sleeper,dynamic", "--shape ids:N --shape image:3,N,N"),
+        ("--model=sleeper,unbatched --batch-sizes=2", "unbatched does not batch"),
+        ("--model=sleeper,stateful_pipeline", "runs stateful, which is a sequence model"),
+        ("--model=sleeper,text --scenario=server", "text states no latency bound"),
+    ],
+)
+def test_a_later_models_bad_input_is_refused_before_the_first_is_served(run, capsys, flags, words):
+    assert run(flags) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("config", [None, "not a config", 'backend: "python"'])
+def test_what_the_files_do_not_rule_out_goes_ahead(run, repo, config):
+    if config:
+        (repo / "text/config.pbtxt").write_text(config)
+    with pytest.raises(Started):
+        run("--model=sleeper,text")
