@@ -8,7 +8,9 @@ from loadgen.bench import Bench, progress
 from loadgen.job import Json, Outcome
 from loadgen.options import SINGLE_STREAM
 from loadgen.percentiles import early_stopping_index, queries_needed
+from loadgen.records import Records
 from loadgen.search import Saturation, find_saturation
+from loadgen.telemetry import PHASES
 from loadgen.verdict import SATURATED_CPU, failures, judge_closed_loop
 
 DEFAULT_DURATION_S = 10.0
@@ -16,6 +18,7 @@ ROUNDS = 3  # answers for each query in flight, at the least: fewer would measur
 STALL = 0.7  # of the best rate so far
 LONG_STEP_S, LONG_STEP_GAIN = 5.0, 1.25
 FIRST_STEP_S = 2.0  # at the most
+LARGE_WAVE_BYTES, SLOW_START = 32 * 2**20, 0.03  # the latter is a share of the run
 
 
 def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Saturation, list[str]]:
@@ -101,7 +104,26 @@ def measure_offline(bench: Bench) -> Json:
     if outcome.cpu >= SATURATED_CPU:
         problems = []  # the busy core is the cause to name
     verdict = judge_closed_loop(outcome, saturating=True, problems=problems)
-    return bench.point(figures | {"concurrency": concurrency}, verdict)
+    point = bench.point(figures | {"concurrency": concurrency}, verdict)
+    point["notes"] += filter(None, [slow_start(point, outcome.records, bench.idle_s)])
+    return point
+
+
+def slow_start(point: Json, records: Records, idle_s: float) -> str | None:
+    """Large queries that start together share the link, and the model idles until the first is whole."""
+    wave_bytes = point["concurrency"] * point["request_bytes"]
+    if wave_bytes < LARGE_WAVE_BYTES or not len(records) or records.errors:
+        return None
+    computing_s = sum(point["server"][f"{phase}_ms"] or 0 for phase in PHASES if phase != "queue") / 1e3
+    first_s = int(records.done.min()) / 1e9
+    lost = (first_s - max(idle_s, computing_s)) / records.duration_s
+    if lost < SLOW_START:
+        return None
+    return (
+        f"{point['model']} at batch {point['batch_size']} began by sending {wave_bytes / 2**20:,.0f} MiB at once, and "
+        f"the first answer took {first_s:.2f} s of the run's {records.duration_s:.1f} s. Its rate may be "
+        f"{lost:.0%} too low. Raise --duration, or lower --concurrency."
+    )
 
 
 def measure_stream(bench: Bench) -> Json:
