@@ -30,9 +30,13 @@ class ServerTrials:
         self._probe_s: float | None = None
         self.searches: dict[Settings, Path] = {}
         self.longest_load_s = 0.0
+        self.promising: Settings | None = (
+            None  # it beat the best in a short run, and its search has not ended
+        )
 
     def capacity_qps(self, settings: Settings) -> float | None:
         point = self._measure(settings, self._options, "searching")
+        self.promising = None
         if point and self._runs == 1 and (not point["search"] or SEARCH_STOPPED in point["reasons"]):
             # Taken for "no rate passes", a fault would let any other settings replace the user's.
             raise FleetmarkError(
@@ -54,7 +58,9 @@ class ServerTrials:
             return False
         options = replace(self._options, qps=qps, duration=self._options.duration or self._probe_s)
         point = self._measure(settings, options, f"trying {qps:,.0f} queries/s")
-        return point is not None and point["verdict"] != "invalid"
+        passed = point is not None and point["verdict"] != "invalid"
+        self.promising = settings if passed else None
+        return passed
 
     def require_reloading(self) -> None:
         try:

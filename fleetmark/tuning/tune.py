@@ -66,6 +66,8 @@ def tune(options: Options, repo: Path, budget_s: float, folder: Path) -> int:
             if standings:
                 print(f"\n{name}, Server at p{bound.percentile:g} {bound.latency_ms:g} ms")
                 print(describe(standings[0], standings[-1]))
+            if trials.promising:
+                print(f"Ahead in a short run, but cut off before it was confirmed: {trials.promising}.")
             if len(standings) > 1:
                 _write_winner(trials, standings[-1], repo if stage else None, folder)
                 print(_how_to_size(trials.searches[standings[-1].settings], subject.batch_sizes[0]))

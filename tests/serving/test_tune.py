@@ -86,6 +86,7 @@ def test_the_winner_is_shown_and_written_and_the_former_config_kept(
     assert main([*instant_measurements, f"--repo={repo}", "--gpus=none", f"--out={tmp_path}/out"]) == 0
     out = capsys.readouterr().out
     assert "after       200.0 queries/s   2 instances, no dynamic batching   +100%" in out
+    assert "cut off" not in out
     assert out.endswith(" --batch-size 8 --peak-qps RATE\n")
     assert read_config(repo, "add_one")["instance_group"] == [{"count": 2}]
     assert (tmp_path / "out/config-before.pbtxt").read_text() == before
@@ -115,6 +116,22 @@ def test_the_budget_ends_a_trial_that_runs_on(triton, tmp_path, monkeypatch, cap
     ]
     assert main(["tune", *arguments]) == 0
     assert "confirmed a gain of 8%, so the config stays as it is" in capsys.readouterr().out
+
+
+def test_a_setting_cut_off_while_ahead_is_named_but_not_written(
+    instant_measurements, triton, tmp_path, monkeypatch, capsys
+):
+    def first_search_only(trials, settings):
+        if settings.instances > 1:
+            raise OutOfTime
+        return capacity_qps(trials, settings)
+
+    capacity_qps = ServerTrials.capacity_qps
+    monkeypatch.setattr(ServerTrials, "capacity_qps", first_search_only)
+    triton.load("add_one")
+    assert main([*instant_measurements, f"--url={triton.http_url}", f"--out={tmp_path}"]) == 0
+    assert "cut off before it was confirmed: 2 instances" in capsys.readouterr().out
+    assert not (tmp_path / "config.pbtxt").exists()
 
 
 def test_time_kept_back_while_tuning_shortens_the_budget():
