@@ -30,9 +30,8 @@ class ServerTrials:
         self._probe_s: float | None = None
         self.searches: dict[Settings, Path] = {}
         self.longest_load_s = 0.0
-        self.promising: Settings | None = (
-            None  # it beat the best in a short run, and its search has not ended
-        )
+        # It beat the best in a short run, and its search has not ended.
+        self.promising: Settings | None = None
 
     def capacity_qps(self, settings: Settings) -> float | None:
         point = self._measure(settings, self._options, "searching")

@@ -4,7 +4,6 @@ import copy
 import shlex
 import shutil
 import sys
-import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -36,14 +35,13 @@ def tune(options: Options, repo: Path, budget_s: float, folder: Path) -> int:
         trials = ServerTrials(subject.servers[0], name, options, folder)
         if "ensemble_scheduling" in trials.found:
             raise FleetmarkError(f"{name} is an ensemble, which has no instances. Tune each of its steps.")
-        started = time.monotonic()
         if not stage:
             trials.require_reloading()
             stack.callback(trials.restore)
 
         standings: list[Standing] = []
         limits = limits_of(trials.found, subject.batch_sizes[0], bound.latency_ms)
-        left_s = budget_s - (time.monotonic() - started)
+        left_s = budget_s - trials.longest_load_s  # the only load so far is that of require_reloading
         try:
             # Putting the model back takes a load, which may have to wait for the one that was cut off.
             with time_budget(left_s, lambda: 0 if stage else 2 * trials.longest_load_s):
