@@ -9,7 +9,10 @@ from torch.nn.utils import fuse_conv_bn_weights
 
 from exporters.network import Network
 from exporters.suite.bert import Bert, Layer
+from exporters.suite.dlrm import DLRM
 from exporters.suite.resnet import Bottleneck, Trunk
+
+ALIGNED_WIDTH = 8  # tensor cores load 16 bytes at a time
 
 
 def compile_network(network: Network) -> None:
@@ -30,8 +33,22 @@ def compile_network(network: Network) -> None:
 
         if network.config.width == network.config.heads * attention.HEAD_WIDTH:
             parts.layers = nn.ModuleList(map(FusedBertLayer, parts.layers))
+    if isinstance(network, DLRM):
+        _align_products(network)
     for unit in network.compile_units():
         unit.compile()
+
+
+def _align_products(network: DLRM) -> None:
+    """Repeat a product, with a weight of zero, until the top layer's input suits the fast matrix kernels.
+
+    Left to itself, the compiler pads only if that wins a timing, which other work on the GPU can upset.
+    """
+    first: Any = network.top[0]
+    missing = -first.in_features % ALIGNED_WIDTH
+    network.pairs = F.pad(network.pairs, (0, missing))
+    first.weight.data = F.pad(first.weight.data, (0, missing))
+    first.in_features += missing
 
 
 class FusedConv(nn.Module):

@@ -18,6 +18,7 @@ from tests.serving import pretend_cuda
 SMALL = {
     "resnet50": {"width": 4, "image_size": 32, "blocks": (2, 1, 1, 1)},
     "bert_base": {"layers": 1, "width": 16, "heads": 1, "vocabulary": 100, "sequence_length": 8},
+    "dlrm": {"max_table_rows": 10},
 }
 
 
@@ -97,6 +98,14 @@ def test_a_compiled_form_that_computes_something_else_is_not_served(exported, mo
     monkeypatch.setattr(fusion._Pool, "forward", lambda self, x: x[:, :, ::2, ::2])
     with pytest.raises(RuntimeError, match="the compiled form is off by"):
         gpu_worker.prepare(exported["resnet50"], 2, "cpu")
+
+
+def test_dlrm_is_aligned_before_it_is_compiled_and_computes_the_same(exported):
+    plain, compiled = (torch_format.load(exported["dlrm"], "cpu") for _ in range(2))
+    fusion.compile_network(compiled)
+    assert (plain.top[0].weight.shape[1], compiled.top[0].weight.shape[1]) == (479, 480)
+    inputs = torch_format.as_tensors(plain.example_inputs(64, np.random.default_rng(0)), plain)
+    torch.testing.assert_close(compiled(*inputs), plain(*inputs))
 
 
 def test_the_bare_speed_is_the_batch_size_over_the_time_of_a_replay(exported, monkeypatch):
