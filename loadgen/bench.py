@@ -2,13 +2,11 @@
 
 import math
 import sys
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from loadgen import point, status
-from loadgen.control import Refused, Unreachable
 from loadgen.errors import FleetmarkError
 from loadgen.job import WORKER_LOST, Generator, Json, Load, Outcome, Report, Target
 from loadgen.results import ResultsWriter
@@ -72,7 +70,7 @@ class Bench:
         lost_worker = outcome.stopped and outcome.stopped.stopped == WORKER_LOST
         last_unanswered = len(outcome.records) and outcome.records.status[-1] in status.UNANSWERED
         # On a frozen server, each further step of the point would sit out the queries' timeout again.
-        if lost_worker or (last_unanswered and self._server_is_silent()):
+        if lost_worker or (last_unanswered and any(server.silence() for server in self.subject.servers)):
             raise PointFailed(outcome)
         return outcome
 
@@ -94,15 +92,6 @@ class Bench:
     def failed_point(self, outcome: Outcome) -> Json:
         _, reasons = judge_closed_loop(outcome, saturating=False, problems=[])
         return self.point(self._figures(outcome, Telemetry(), None), (INVALID, reasons))
-
-    def _server_is_silent(self) -> bool:
-        try:
-            for server in self.subject.servers:
-                with suppress(Refused):
-                    server.server()
-        except Unreachable:
-            return True
-        return False
 
     def _figures(self, outcome: Outcome, telemetry: Telemetry, load: Load | None) -> Json:
         offered_qps = load.qps if load else None

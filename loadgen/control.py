@@ -3,7 +3,7 @@
 import json
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPException
 from typing import Any
 
@@ -49,6 +49,15 @@ class Control:
             return bool(self._call("is_server_ready"))
         except FleetmarkError:
             return False
+
+    def silence(self) -> str | None:
+        """Why the server gives no answer, or None if it gives any. An error is an answer."""
+        try:
+            with suppress(Refused):
+                self.server()
+        except Unreachable as error:
+            return error.cause
+        return None
 
     def server(self) -> Json:
         return self._json("get_server_metadata")

@@ -11,7 +11,7 @@ from fleetmark.embedded.repository import Config
 from fleetmark.measure import run_locust
 from fleetmark.tuning.settings import with_settings
 from loadgen import results
-from loadgen.control import Control, Refused, Unreachable
+from loadgen.control import Control, Refused
 from loadgen.errors import FleetmarkError
 from loadgen.open_loop import SEARCH_STOPPED
 from loadgen.options import Options
@@ -72,12 +72,8 @@ class ServerTrials:
             ) from None
 
     def require_answering(self) -> None:
-        try:
-            self._control.server()
-        except Unreachable as error:
-            raise FleetmarkError(
-                f"the server at {self._control.address} has stopped answering ({error.cause})."
-            ) from None
+        if cause := self._control.silence():
+            raise FleetmarkError(f"the server at {self._control.address} has stopped answering ({cause}).")
 
     def restore(self) -> None:
         """Prefer the server's own file, so that later edits to it take effect as they did before."""

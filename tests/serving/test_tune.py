@@ -13,7 +13,7 @@ from fleetmark.tuning.climb import climb
 from fleetmark.tuning.server_trials import ServerTrials
 from fleetmark.tuning.settings import Limits, limits_of, neighbours, with_settings
 from loadgen.address import parse_url
-from loadgen.control import Control
+from loadgen.control import Control, Refused
 from loadgen.open_loop import SEARCH_STOPPED
 from loadgen.results import ResultsWriter
 from loadgen.server_settings import Settings, settings_of
@@ -177,6 +177,25 @@ def test_a_frozen_server_is_named_and_its_config_saved(triton, client, tmp_path,
     errors = capsys.readouterr().err
     assert (status, "has stopped answering" in errors, "--budget" in errors) == (2, True, False)
     assert json.loads((tmp_path / "config-as-found.json").read_text()) == found
+
+
+def test_a_gateway_s_passing_error_does_not_keep_the_model_from_being_put_back(
+    triton, client, tmp_path, monkeypatch
+):
+    def unavailable(_):
+        raise Refused("the gateway answered 503", 503)
+
+    def change_and_run_out(trials, *_):
+        trials._load(trials.found | {"instance_group": [{"kind": "KIND_CPU", "count": 2}]})
+        monkeypatch.setattr(Control, "server", unavailable)
+        raise OutOfTime
+
+    monkeypatch.setattr(ServerTrials, "capacity_qps", lambda *_: 100)
+    monkeypatch.setattr(ServerTrials, "passes", change_and_run_out)
+    triton.load("add_one")
+    found = client.get_model_config("add_one")
+    assert main(["tune", "add_one", "--latency-ms=100", f"--url={triton.http_url}", f"--out={tmp_path}"]) == 0
+    assert client.get_model_config("add_one") == found
 
 
 @pytest.mark.parametrize(("search", "reasons"), [(None, []), ({"passing_qps": None}, [SEARCH_STOPPED])])
