@@ -18,7 +18,7 @@ ROUNDS = 3  # answers for each query in flight, at the least: fewer would measur
 STALL = 0.7  # of the best rate so far
 LONG_STEP_S, LONG_STEP_GAIN = 5.0, 1.25
 FIRST_STEP_S = 2.0  # at the most
-LARGE_WAVE_BYTES, SLOW_START = 32 * 2**20, 0.03  # the latter is a share of the run
+LARGE_WAVE_BYTES, SLOW_START = 32 * 2**20, 0.03  # the latter is a share of the rate
 
 
 def saturate(bench: Bench, latency_limit_ms: float | None = None) -> tuple[Saturation, list[str]]:
@@ -110,18 +110,21 @@ def measure_offline(bench: Bench) -> Json:
 
 
 def slow_start(point: Json, records: Records, idle_s: float) -> str | None:
-    """Large queries that start together share the link, and the model idles until the first is whole."""
-    wave_bytes = point["concurrency"] * point["request_bytes"]
-    if wave_bytes < LARGE_WAVE_BYTES or not len(records) or records.errors:
+    """Large queries that start together share the link, and the model idles until enough of them are whole."""
+    wave = point["concurrency"]
+    wave_bytes = wave * point["request_bytes"]
+    if wave_bytes < LARGE_WAVE_BYTES or len(records) <= wave or records.errors:
         return None
+    wave_s = int(np.partition(records.done, wave - 1)[wave - 1]) / 1e9
+    # Answers come a batch at a time, so the later ones may have been computed before the wave ended.
     computing_s = sum(point["server"][f"{phase}_ms"] or 0 for phase in PHASES if phase != "queue") / 1e3
-    first_s = int(records.done.min()) / 1e9
-    lost = (first_s - max(idle_s, computing_s)) / records.duration_s
+    later_s = records.duration_s - wave_s + max(idle_s, computing_s)
+    lost = 1 - records.qps * later_s / (len(records) - wave)
     if lost < SLOW_START:
         return None
     return (
         f"{point['model']} at batch {point['batch_size']} began by sending {wave_bytes / 2**20:,.0f} MiB at once, and "
-        f"the first answer took {first_s:.2f} s of the run's {records.duration_s:.1f} s. Its rate may be "
+        f"the first {wave:,} answers took {wave_s:.2f} s of the run's {records.duration_s:.1f} s. Its rate may be "
         f"{lost:.0%} too low. Raise --duration, or lower --concurrency."
     )
 

@@ -8,28 +8,36 @@ from loadgen.records import Records
 from loadgen.telemetry import FIGURES
 
 
-def note(first_s, last_s, request_mib=18, idle_s=0.1, **server):
-    done = np.linspace(first_s * 1e9, last_s * 1e9, 100).astype(int)
-    zeros = np.zeros(100, int)
+def note(done_s, request_mib=18, idle_s=0.0, **server):
+    done = (np.asarray(done_s) * 1e9).round().astype(int)[::-1]  # workers' records come in no order
+    zeros = np.zeros(len(done), int)
     point = {"model": "m", "batch_size": 128, "concurrency": 64, "request_bytes": request_mib * 2**20}
     point["server"] = dict.fromkeys(FIGURES) | server
     return slow_start(point, Records(zeros, zeros, done, zeros, zeros, zeros), idle_s)
 
 
-def test_the_loss_is_the_wait_for_the_first_answer_less_its_computing():
-    assert "1,152 MiB at once" in note(0.7, 2)
-    assert "30% too low" in note(0.7, 2, queue_ms=500)
-    assert "10% too low" in note(0.7, 2, compute_input_ms=100, compute_infer_ms=400)
+def steady(count, after_s=0.0):
+    return after_s + np.arange(1, count + 1) / 100
 
 
-@pytest.mark.parametrize(
-    "run",
-    [
-        {"last_s": 60},
-        {"last_s": 2, "request_mib": 0.1},
-        {"last_s": 2, "compute_infer_ms": 690},
-        {"last_s": 2, "idle_s": 0.69},
-    ],
-)
-def test_a_long_run_small_queries_and_a_slow_model_get_no_note(run):
-    assert note(0.7, **run) is None
+def test_the_loss_is_that_against_the_rate_after_the_first_answers():
+    assert "1,152 MiB at once, and the first 64 answers took 1.14 s" in note(steady(150, after_s=0.5))
+    assert "25% too low" in note(steady(150, after_s=0.5), queue_ms=500)
+
+
+def test_an_early_first_answer_does_not_hide_a_slow_start():
+    assert "25% too low" in note([*np.linspace(0.01, 1.14, 64), *steady(86, after_s=1.14)])
+
+
+def test_a_steady_run_a_long_one_small_queries_and_a_single_wave_get_no_note():
+    assert note(steady(150)) is None
+    assert note(steady(6000, after_s=0.5)) is None
+    assert note(steady(150, after_s=0.5), request_mib=0.1) is None
+    assert note(steady(64, after_s=0.5)) is None
+
+
+@pytest.mark.parametrize("known", [{"idle_s": 1}, {"compute_input_ms": 100, "compute_infer_ms": 900}])
+def test_a_slow_model_that_answers_in_batches_gets_no_note(known):
+    batches = np.repeat([1, 2, 3], 60)
+    assert note(batches) is not None
+    assert note(batches, **known) is None
