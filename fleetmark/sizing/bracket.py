@@ -38,7 +38,8 @@ def bracket(measurement: Measurement, options: Options) -> Bracket:
     if point["verdict"] == perf_analyzer.UNJUDGED:
         raise Unusable("perf_analyzer's rates have no bound, so give one with --latency-ms")
     if point["verdict"] != VALID:
-        raise Unusable(f"its Server point is invalid ({' '.join(point['reasons'][:1]) or 'no reason given'})")
+        reason = " ".join(point["reasons"][:1]).rstrip(".") or "no reason given"
+        raise Unusable(f"its Server point is invalid ({reason})")
     if not measurement.is_capacity or not measurement.passing_qps:
         raise Unusable(f"Server ran at a fixed {number(point['offered_qps'])} queries/s, with no search")
     return Bracket(measurement, point, measurement.passing_qps, search["failing_qps"])
