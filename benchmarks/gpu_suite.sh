@@ -3,12 +3,14 @@
 # server holds them for every plan. Both precisions at once need about 70 GB of GPU memory, so on an 80 GB card give one.
 #   [MODELS="resnet50 ncf"] [PRECISIONS="fp16"] benchmarks/gpu_suite.sh RESULTS [RUN...]
 # Each RUN is the arguments of one `fleetmark run`, in quotes. Running it again finishes what is missing.
+# Compiling side by side can leave a model slower; FLEETMARK_COMPILE_TOGETHER=0 compiles them in turn.
 # A RUN that starts with perf_analyzer runs that against the same server, as a check.
 set -euo pipefail
 out=${1:?name a results folder}
 shift
 models=${MODELS:-resnet50 ssd300 bert_base bert_large gnmt ncf dlrm transformer_xl_base transformer_xl_large tacotron2 waveglow gpt2}
 precisions=${PRECISIONS:-fp32 fp16}
+export FLEETMARK_COMPILE_TOGETHER=${FLEETMARK_COMPILE_TOGETHER:-1}
 [ $# -gt 0 ] || set -- "suite --model ${models// /,} --precision ${precisions// /,}"
 
 variants=()

@@ -49,6 +49,21 @@ def prepare(version_dir: Path, max_batch_size: int, device: str) -> GraphRunner:
     return runner
 
 
+def prepare_in_turn(
+    version_dir: Path, max_batch_size: int, device: str, gpu_lock: Path
+) -> tuple[GraphRunner, dict[int, float]]:
+    """Prepare the model and time it while no other worker prepares one. Return its bare speeds too."""
+    # The compiler chooses kernels by timing them, and keeps its choices. Other work on the GPU misleads it.
+    together = os.environ.get("FLEETMARK_COMPILE_TOGETHER") == "1"
+    with gpu_lock.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH if together else fcntl.LOCK_EX)
+        runner = prepare(version_dir, max_batch_size, device)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        speeds = bare_samples_per_s(runner, read_description(version_dir.parent).get("batch_sizes", []))
+        fcntl.flock(lock, fcntl.LOCK_UN)  # The compiler's processes may have inherited the file.
+    return runner, speeds
+
+
 def listen(folder: Path) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with socket_address(folder) as address:
@@ -114,15 +129,7 @@ def main() -> None:
         torch.set_grad_enabled(False)
         torch.set_num_threads(1)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.tf32
-        # Models may compile side by side, but each is timed with the GPU to itself.
-        with args.gpu_lock.open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH)
-            runner = prepare(args.version_dir, args.max_batch_size, "cuda")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            speeds = bare_samples_per_s(
-                runner, read_description(args.version_dir.parent).get("batch_sizes", [])
-            )
-            fcntl.flock(lock, fcntl.LOCK_UN)
+        runner, speeds = prepare_in_turn(args.version_dir, args.max_batch_size, "cuda", args.gpu_lock)
         listener = listen(args.folder)
     except Exception as error:
         print(

@@ -94,7 +94,7 @@ class EmbeddedTriton:
         for name in names:
             require_runnable(self._repo, name, bool(self._gpus))
             add(name)
-        # All workers start first, so that their models compile side by side.
+        # All workers start first, so that each is ready when its turn on the GPU comes.
         for name, config in configs.items():
             if name in self._workers:
                 self.unload(name)

@@ -1,5 +1,6 @@
 """The GPU worker's logic, on a pretend device. On a real one, every load checks the outputs itself."""
 
+import fcntl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -106,6 +107,28 @@ def test_dlrm_is_aligned_before_it_is_compiled_and_computes_the_same(exported):
     assert (plain.top[0].weight.shape[1], compiled.top[0].weight.shape[1]) == (479, 480)
     inputs = torch_format.as_tensors(plain.example_inputs(64, np.random.default_rng(0)), plain)
     torch.testing.assert_close(compiled(*inputs), plain(*inputs))
+
+
+@pytest.mark.parametrize(("together", "while_compiling"), [("", False), ("0", False), ("1", True)])
+def test_no_other_model_compiles_beside_one_unless_allowed_and_none_while_it_is_timed(
+    exported, tmp_path, monkeypatch, together, while_compiling
+):
+    def another_may_compile(*_):
+        with (tmp_path / "lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        return True
+
+    monkeypatch.setenv("FLEETMARK_COMPILE_TOGETHER", together)
+    monkeypatch.setattr(gpu_worker, "prepare", another_may_compile)
+    monkeypatch.setattr(gpu_worker, "bare_samples_per_s", another_may_compile)
+    assert gpu_worker.prepare_in_turn(exported["dlrm"], 2, "cpu", tmp_path / "lock") == (
+        while_compiling,
+        False,
+    )
+    assert another_may_compile()
 
 
 def test_the_bare_speed_is_the_batch_size_over_the_time_of_a_replay(exported, monkeypatch):
