@@ -37,6 +37,9 @@ def climb(start: Settings, limits: Limits, trials: Trials) -> Iterator[Standing]
         if to_beat and not trials.passes(candidate, to_beat):
             continue
         qps = trials.capacity_qps(candidate)
-        if qps and qps >= to_beat:
+        if not qps or qps < to_beat:
+            continue
+        # A start that confirmed no rate may only have tried higher ones, so it gets a run at the rate beaten.
+        if best.qps or not trials.passes(start, qps / LEAST_GAIN):
             best = Standing(candidate, qps)
             yield best

@@ -58,7 +58,7 @@ class ServerTrials:
         options = replace(self._options, qps=qps, duration=self._options.duration or self._probe_s)
         point = self._measure(settings, options, f"trying {qps:,.0f} queries/s")
         passed = point is not None and point["verdict"] != "invalid"
-        self.promising = settings if passed else None
+        self.promising = settings if passed and settings != settings_of(self.found) else None
         return passed
 
     def require_reloading(self) -> None:

@@ -74,7 +74,7 @@ def tune(options: Options, repo: Path, budget_s: float, folder: Path) -> int:
 
 def describe(before: Standing, after: Standing) -> str:
     def line(label: str, standing: Standing) -> str:
-        rate = f"{standing.qps:,.1f} queries/s" if standing.qps else "no rate passes"
+        rate = f"{standing.qps:,.1f} queries/s" if standing.qps else "no rate confirmed"
         return f"  {label:<7}{rate:>20}   {standing.settings}"
 
     if before == after:

@@ -47,6 +47,14 @@ def test_a_start_at_which_no_rate_passes_can_still_be_mended():
     assert [standing.qps for standing in climb(Settings(1, 64, 500_000), LIMITS, server)] == [None, 50]
 
 
+@pytest.mark.parametrize(("others_qps", "standings"), [(290, [None]), (400, [None, 400])])
+def test_a_start_whose_search_confirmed_nothing_must_still_be_beaten(others_qps, standings):
+    start = Settings(1, 64, 0)
+    server = KnownServer(lambda s: None if s == start else others_qps)
+    server.passes = lambda s, qps: qps <= (330 if s == start else others_qps)
+    assert [standing.qps for standing in climb(start, LIMITS, server)] == standings
+
+
 def test_a_sequence_model_gets_no_dynamic_batcher():
     config = {"max_batch_size": 8, "sequence_batching": {}}
     assert neighbours(settings_of(config), limits_of(config, 1, 100)) == [Settings(2, 8, None)]
