@@ -28,6 +28,7 @@ from loadgen.verdict import GENERATOR_LIMITED, INVALID, VALID
 
 PHASES = {"queue_ms": ("queue", ORANGE), "compute_input_ms": ("copy in", SKY)}
 PHASES |= {"compute_infer_ms": ("compute", BLUE), "compute_output_ms": ("copy out", GREEN)}
+FIXED_RATE = f"{SERVER} at a fixed rate"
 CEILING_BOUNDS = 3  # an overloaded probe's latency is many times the bound, and would flatten the rest
 
 
@@ -47,10 +48,15 @@ def label(measurement: Measurement, among: list[Measurement]) -> str:
     return ", ".join([f"{point['scenario']}{batch}{rate}{load}", *variant(measurement, among)])
 
 
+def _kind(measurement: Measurement) -> str:
+    """A rate that was chosen must not pass for a capacity."""
+    return FIXED_RATE if measurement.setup.fixed_qps else str(measurement.point["scenario"])
+
+
 def _by_batch(found: list[Measurement]) -> dict[str, dict[int, list[Json]]]:
     sound = [m for m in found if m.point["verdict"] != INVALID and m.point["batch_size"]]
     sound.sort(key=lambda m: m.point["batch_size"])
-    series = grouped(sound, lambda m: ", ".join([m.point["scenario"], *variant(m, found)]))
+    series = grouped(sound, lambda m: ", ".join([_kind(m), *variant(m, found)]))
     if len(series) == 1 and sound[0].point["batch_size"] == sound[-1].point["batch_size"]:
         return {}  # a lone bar says less than the table
     return {name: grouped((m.point for m in ms), lambda p: p["batch_size"]) for name, ms in series.items()}
@@ -77,9 +83,10 @@ def throughput(found: list[Measurement]) -> Chart | None:
         for name, by_size in series.items()
     ]
     layout = {"xaxis": _batch_axis(series), "yaxis": axis("samples/s"), "showlegend": True}
-    return (
-        Chart("Throughput per batch size", "Invalid points are left out.", traces, layout) if traces else None
-    )
+    caption = "Invalid points are left out."
+    if any(name.startswith(FIXED_RATE) for name in series):
+        caption += " A fixed rate is what was offered, and no capacity."
+    return Chart("Throughput per batch size", caption, traces, layout) if traces else None
 
 
 def latency(found: list[Measurement]) -> Chart | None:
@@ -92,7 +99,7 @@ def latency(found: list[Measurement]) -> Chart | None:
                 "marker": {"symbol": symbol},
             }
             traces.append(line(name, list(map(str, by_size)), values, showlegend=dash == "solid", **style))
-    caption = "Solid is p99 and dotted is p50."
+    caption = "Solid is p99 and dotted is p50. Invalid points, such as those over the bound, are left out."
     if any(name.startswith(OFFLINE) for name in series):
         caption += " Offline keeps the queue full on purpose, so its latency is no promise."
     layout = {"xaxis": _batch_axis(series), "yaxis": axis("ms"), "showlegend": True}
@@ -100,7 +107,7 @@ def latency(found: list[Measurement]) -> Chart | None:
 
 
 def load_curves(found: list[Measurement]) -> list[Chart]:
-    """One for each batch size and bound at which Server ran."""
+    """One for each batch size and bound at which Server ran more than once."""
     server = [m for m in found if m.point["scenario"] == SERVER]
     groups = grouped(server, lambda m: m.setup.apart_from("fixed_qps")).values()
     return [chart for alike in groups if (chart := _load_curve(alike, variant(alike[0], server)))]
@@ -114,8 +121,8 @@ def _load_curve(alike: list[Measurement], apart: list[str]) -> Chart | None:
     runs = sorted(
         (r for r in runs if r["offered_qps"] and r["latency_ms"][name]), key=lambda r: r["offered_qps"]
     )
-    if not runs:
-        return None
+    if len(runs) < 2:
+        return None  # a lone mark says less than the table
     ceiling = max(r["latency_ms"][name] for r in runs)
     if bound_ms:
         ceiling = max(min(ceiling, CEILING_BOUNDS * bound_ms), bound_ms)
@@ -195,7 +202,8 @@ def gpu_use(found: list[Measurement]) -> Chart | None:
         bars("memory", memory, range(len(seen)), orientation="h", hoverinfo="x+name"),
     ]
     caption = (
-        "Busy is the share of time in which any kernel ran. It can reach 100% well before the GPU is full."
+        "Busy is the share of time in which any kernel ran. It can reach 100% well before the GPU is full. "
+        "Memory includes all else on the GPU."
     )
     layout = _rows([label(m, found) for m in seen]) | {"xaxis": axis("%", range=[0, 100])}
     return Chart("GPU use", caption, traces, layout)

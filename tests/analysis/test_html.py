@@ -10,7 +10,7 @@ from plotly.graph_objects import Figure
 
 from fleetmark.analysis.runs import load_runs
 from fleetmark.html.page import sections
-from tests.analysis.made_up import offline, probe, records, searched
+from tests.analysis.made_up import fixed_rate, offline, probe, records, searched
 
 MARKUP = '</script><img src=x onerror="document.title=1"><a href="#top">m</a>'
 SERVER = {"queue_ms": 1.5, "compute_infer_ms": 3, "gpu_utilization": 0.8, "power_w": 300}
@@ -64,6 +64,14 @@ def test_the_charts_show_the_measured_figures(saved):
         "transport": 25,
     }
     assert gpu.data[0].x == (80, 80, 80)
+
+
+def test_a_fixed_rate_is_not_drawn_as_a_capacity(saved):
+    charts = charts_of(saved(*model(), fixed_rate(150, batch_size=8)))
+    assert list(charts) == CHARTS
+    drawn = {trace.name: trace.x for trace in charts["Throughput per batch size"].data}
+    assert drawn == {"offline": ("1", "8"), "server": ("1",), "server at a fixed rate": ("8",)}
+    assert {trace.name for trace in charts["Latency per batch size"].data} == set(drawn)
 
 
 def test_damaged_records_cost_only_their_charts(cli, saved):
