@@ -99,7 +99,7 @@ def compare(runs: list[Run], baseline: str | None = None) -> Comparison:
     others = [side for side in others if set(side.runs) & set(served)]
     before = scores(measurements(base.runs))
     rows = [row for side in others for row in _speedups(side, before)]
-    models = _means([row for row in rows if row["comparable"] and row["speedup"]], "hardware", "network")
+    models = _means(_averaged(rows), "hardware", "network")
     tables = {"speedups": rows, "models": models, "geometric_means": _means(models)}
     tables |= kernels.kernel_speedups(runs, base.runs)
     return Comparison(base, others, tables | efficiency.tables(scores(measurements(runs))))
@@ -232,6 +232,13 @@ def _unequal_shares(old: Score, new: Score) -> list[str]:
     if old.metric != new.metric:
         found.append(f"percentile: {new.metric} against {old.metric}")
     return found
+
+
+def _averaged(rows: list[Json]) -> list[Json]:
+    """Ratios of latencies and of rates make no mean together, so where a scenario has both, the rates count."""
+    sound = [row for row in rows if row["comparable"] and row["speedup"]]
+    with_rates = {(row["run"], row["scenario"]) for row in sound if row["per"]}
+    return [row for row in sound if row["per"] or (row["run"], row["scenario"]) not in with_rates]
 
 
 def _means(rows: list[Json], *names: str) -> list[Json]:

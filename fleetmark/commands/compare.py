@@ -56,9 +56,9 @@ def _gate(comparison: "Comparison", percent: float) -> int:
 
     checked, regressions = comparison.checked, comparison.regressions(percent)
     if not checked:  # a gate that looked at nothing must not open
-        raise FleetmarkError(
-            "no point could be checked for a regression. Measure both runs with the same plan and flags."
-        )
+        alone = not comparison.others and not comparison.tables["kernels"]
+        fix = "Name two different runs." if alone else "Measure both runs with the same plan and flags."
+        raise FleetmarkError(f"no point could be checked for a regression. {fix}")
     lines = [
         f"Not checked in {row['run']}: {label(row)} ({'; '.join(row['differences']) or row['change']})."
         for row in comparison.tables["speedups"]

@@ -62,6 +62,21 @@ def test_noise_is_not_called_a_change(compare, saved, before, after, change):
     assert [row["change"] for row in tables["speedups"] + tables["geometric_means"]] == [change] * 2
 
 
+def test_latencies_at_a_fixed_rate_stay_out_of_a_mean_of_capacities(compare, saved):
+    def run(p99_ms):
+        return saved(searched(100), fixed_rate(10, batch_size=8, latency_ms={"p99": p99_ms}))
+
+    tables = compare(run(12), run(3))
+    assert [row["speedup"] for row in tables["speedups"]] == [1, 4]
+    assert [row["speedup"] for row in tables["models"] + tables["geometric_means"]] == [1, 1]
+
+
+def test_a_gate_on_one_run_asks_for_a_second(cli, saved):
+    run = saved(offline(100))
+    ran = cli("compare", run, run, "--fail-on-regression=5")
+    assert (ran.status, "Name two different runs." in ran.err) == (2, True)
+
+
 def test_an_unsteady_run_widens_its_own_noise(compare, saved):
     steady, stalling = records([1] * 1000, 10), records([1] * 500 + [3000] * 200 + [1] * 300, 10)
     for kept, change in ((steady, "faster"), (stalling, "within noise")):
