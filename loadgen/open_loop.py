@@ -36,6 +36,7 @@ def measure_server(bench: Bench, offline_samples_per_s: float | None) -> Json:
         offline_qps = offline_qps or saturate(bench)[0].qps
         qps = float(f"{options.offline_share * (offline_qps or 1 / bench.idle_s):.3g}")
         qps = min(qps, options.max_qps)
+        progress(f"  the Offline rate is {offline_qps:,.1f} queries/s")
     if replay is not None:
         due = arrivals.at_rate(replay, qps) if qps else replay
         load = replace(

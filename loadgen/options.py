@@ -67,7 +67,7 @@ class Options:
         positive(MAX_QPS, MIN_QPS), "RATE", "Server: the search goes no higher", float(MAX_QPS), only=SERVER
     )
     offline_share: float | None = _option(
-        positive(100), "0.5", "Server: offer this share of the Offline rate", only=SERVER, form=False
+        parsing.share, "0.5", "Server: offer this share of the Offline rate", only=SERVER, form=False
     )
     mix: dict[str, float] | None = _option(
         named(positive(1e9), "resnet50=70,bert_base=30"),

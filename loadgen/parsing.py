@@ -55,6 +55,14 @@ def positive(most: float, least: float = 1e-6) -> Parser:
     return parse
 
 
+def share(value: Any) -> float:
+    """Above 1 is an overload. Above 10 is taken for a percentage."""
+    try:
+        return float(positive(10)(value))
+    except ValueError as error:
+        raise ValueError(f"{error}; 70% is written 0.7") from None
+
+
 def zero_or(parse: Parser) -> Parser:
     return lambda value: 0.0 if _number(value) == 0 else parse(value)
 

@@ -116,7 +116,8 @@ def remarks_on(point: Json) -> list[str]:
         least = "at least " if search["at_least"] else ""
         said.append(f"{least}{number(search['passing_qps'])} queries/s keeps {bound}, confirmed; {above}.")
     elif point["verdict"] == "valid" and point["scenario"] == "server":
-        said.append(f"kept {bound}.")
+        rate = f" at a fixed {number(point['offered_qps'])} queries/s" if point.get("offered_qps") else ""
+        said.append(f"kept {bound}{rate}.")
     if point.get("estimate_ms") is not None:
         said.append(f"the early-stopping estimate of p{percentile:g} is {number(point['estimate_ms'])} ms.")
     for part in point.get("mix") or ():

@@ -136,6 +136,7 @@ def test_without_a_scenario_a_rate_means_server_and_nothing_means_both():
     [
         ("[[step]]\nduraton = 5", r"plan.toml, line 2: duraton is not an option. Did you mean duration\?"),
         ("percentile = 0.99", r"plan.toml, line 1: percentile is 0.99, but must be .* Did you mean 99\?"),
+        ("offline_share = 70", "offline_share is 70, but must be .* 70% is written 0.7"),
         ("# nothing", "is empty"),
         ("duration = 1,5", "not valid TOML: .*line 1"),
         ("[step]\nqps = 1", "double brackets"),
