@@ -72,7 +72,7 @@ def test_latencies_at_a_fixed_rate_stay_out_of_a_mean_of_capacities(compare, sav
 
 
 def test_a_gate_on_one_run_asks_for_a_second(cli, saved):
-    run = saved(offline(100))
+    run = saved(offline(100), offline(50, model="resnet50_fp32", network="resnet50", precision="fp32"))
     ran = cli("compare", run, run, "--fail-on-regression=5")
     assert (ran.status, "Name two different runs." in ran.err) == (2, True)
 

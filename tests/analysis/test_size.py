@@ -136,10 +136,11 @@ def test_a_model_served_in_two_ways_is_sized_by_the_slower(size, saved):
     [
         (offline(3000, unit="images"), "only offline points", ""),
         (fixed_rate(100), "fixed 100 queries/s", ""),
+        (fixed_rate(100, verdict="invalid"), "fixed 100 queries/s", ""),
         (searched(100, batch_size=8), "ran at batch 8", ""),
         (
             searched(100, verdict="invalid", reasons=["No rate passes."]),
-            "No rate passes.",
+            "invalid (No rate passes).",
             " --latency-ms MS",
         ),
         (searched(100, verdict="generator_limited"), "the generator set the limit", " --processes 2"),
