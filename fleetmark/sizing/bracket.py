@@ -37,7 +37,7 @@ def bracket(measurement: Measurement, options: Options) -> Bracket:
         return _judged_again(measurement, bound)
     if point["verdict"] == perf_analyzer.UNJUDGED:
         raise Unusable("perf_analyzer's rates have no bound, so give one with --latency-ms")
-    if point["verdict"] != VALID and (measurement.is_capacity or not point["offered_qps"]):
+    if point["verdict"] != VALID and not measurement.setup.fixed_qps:
         reason = " ".join(point["reasons"][:1]).rstrip(".") or "no reason given"
         raise Unusable(f"its Server point is invalid ({reason})")
     if not measurement.is_capacity or not measurement.passing_qps:
