@@ -1,6 +1,6 @@
 """Finds llama.cpp's capacity under MLPerf's SLOs, for a model of Llama 3.1 8B's shape with seeded weights.
 
-    python -m benchmarks.llm_gpu RESULTS [--tokenizer DIR] [--tiny] [FLAGS OF fleetmark run]
+    python -m benchmarks.llm_gpu RESULTS [--tokenizer DIR] [--plan PLAN] [--tiny] [FLAGS OF fleetmark run]
 
 `llama-server` must be on the PATH, in a build for the GPU. The model's file takes 16 GB in the cache folder.
 Running it again finishes what is missing.
@@ -32,6 +32,7 @@ LLAMA_8B = {
 }
 TINY = LLAMA_8B | {"vocab_size": 49_160, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
 TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+PLAN = "llm-llama3-8b"
 TOKENS_A_SLOT = 1024  # the plan's 800 in and 128 out, and the chat template
 
 
@@ -40,6 +41,7 @@ def main() -> int:
     parser.allow_abbrev = False
     parser.add_argument("results")
     parser.add_argument("--tokenizer", type=Path, help=f"a folder with that of {llama_gguf.SMALL_MODEL}")
+    parser.add_argument("--plan", default=PLAN, help="another, with the same lengths or shorter ones")
     parser.add_argument("--slots", type=int, default=64, help="requests that the engine runs at once")
     parser.add_argument("--tiny", action="store_true", help="rehearse on the CPU, with one narrow layer")
     args, flags = parser.parse_known_args()
@@ -66,15 +68,8 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             for concurrency in (n for n in (2, 8, 24, 64) if n <= args.slots):
                 load = f"--concurrency {concurrency} --duration 1 --min-samples {concurrency} --warmup 0"
-                run(
-                    "llm-llama3-8b",
-                    "--scenario",
-                    "offline",
-                    *load.split(),
-                    "--out",
-                    f"{scratch}/{concurrency}",
-                )
-        return run("llm-llama3-8b", *hardware, "--out", args.results, "--resume", *flags)
+                run(PLAN, "--scenario", "offline", *load.split(), "--out", f"{scratch}/{concurrency}")
+        return run(args.plan, *hardware, "--out", args.results, "--resume", *flags)
 
 
 if __name__ == "__main__":

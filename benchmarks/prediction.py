@@ -3,8 +3,8 @@
     python -m benchmarks.prediction --out DIR [CASE ...]
 
 Each model is calibrated by one default run. Each case is then predicted from that run alone, and measured by the
-command that the prediction prints. What DIR holds is not measured again, so the CPU's and the GPU's cases can be run
-apart. The target is 18 of the 20.
+command that the prediction prints. One server holds all models of a device, which spares a start for each run. What
+DIR holds is not measured again, so the CPU's and the GPU's cases can be run apart. The target is 18 of the 20.
 """
 
 import argparse
@@ -13,13 +13,21 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from loadgen.files.pbtxt import read_config, write_config
+from fleetmark.embedded import embedded_triton
+from fleetmark.host.program import run_program
+from fleetmark.runner.deployment import Deployment
+from fleetmark.runner.reloading import Reloader
+from fleetmark.tuning.settings import with_settings
+from loadgen.clients.control import ServerClient
+from loadgen.core.grouping import grouped
+from loadgen.core.server_settings import Settings
 from loadgen.results.store import SUMMARY, read_summary
 from loadgen.results.table import grid, number
+from loadgen.wire.address import parse_url
 
 TOLERANCE, MOST_MISSES = 0.1, 2
 SLEEPER = """
@@ -46,19 +54,25 @@ SLEEPERS = {
     ),
     "varying": ("random.uniform(5, 35)", "max_batch_size: 1 instance_group { count: 2 }"),
 }
-GPU = "--precision fp16 --processes 4 --gpus 0"
-# Each model's flags for its calibration run.
-MODELS = {
-    "batching": "--model batching --gpus none --latency-ms 100 --percentile 95",
-    "varying": "--model varying --gpus none --latency-ms 150 --percentile 95",
-    "cpu-onnx": "--model resnet50 --runtime onnx --gpus none --latency-ms 600 --percentile 90",
-    "cpu-torch": "--model resnet50 --runtime torch --gpus none --latency-ms 600 --percentile 90",
-    "resnet-onnx": f"--model resnet50 --runtime onnx {GPU}",
-    "resnet-torch": f"--model resnet50 --runtime torch {GPU}",
-    "bert-onnx": f"--model bert_base --runtime onnx {GPU}",
-    "large-torch": f"--model bert_large --runtime torch {GPU}",
-    "gnmt-torch": f"--model gnmt --runtime torch {GPU}",
+# A prediction's command names the server of its calibration, so one that is started again needs the same ports.
+HTTP_PORT, METRICS_PORT = 18000, 18002
+URL = f"http://127.0.0.1:{HTTP_PORT}"
+SERVER = f"--url {URL} --metrics-url http://127.0.0.1:{METRICS_PORT}/metrics"
+# The served name of each model, and the flags of its calibration run.
+CPU_MODELS = {
+    "batching": "batching --latency-ms 100 --percentile 95",
+    "varying": "varying --latency-ms 150 --percentile 95",
+    "cpu-onnx": "resnet50 --latency-ms 600 --percentile 90",
+    "cpu-torch": "resnet50_torch_fp32 --latency-ms 600 --percentile 90",
 }
+GPU_MODELS = {
+    "resnet-onnx": "resnet50_onnx_fp16 --processes 4",
+    "resnet-torch": "resnet50_torch_fp16 --processes 4",
+    "bert-onnx": "bert_base_onnx_fp16 --processes 4",
+    "large-torch": "bert_large_torch_fp16 --processes 4",
+    "gnmt-torch": "gnmt_torch_fp16 --processes 4",
+}
+MODELS = CPU_MODELS | GPU_MODELS
 
 
 @dataclass(frozen=True)
@@ -100,14 +114,6 @@ def fleetmark(*words: object) -> str:
     return done.stdout
 
 
-def run_once(folder: Path, *words: object) -> Path:
-    """A run that was cut short goes on, and a finished one is kept."""
-    if not (done := folder.with_suffix(".done")).exists():
-        fleetmark("run", *words, "--out", folder, *["--resume"] * (folder / SUMMARY).exists())
-        done.touch()
-    return folder
-
-
 def write_sleepers(repo: Path) -> None:
     for name, (milliseconds, config) in SLEEPERS.items():
         (repo / name / "1").mkdir(parents=True, exist_ok=True)
@@ -115,31 +121,65 @@ def write_sleepers(repo: Path) -> None:
         (repo / name / "config.pbtxt").write_text(TENSORS + config)
 
 
-@contextmanager
-def configured(model_dir: Path, prediction: dict) -> Iterator[None]:
-    """With the instances and queue delay that were predicted."""
-    if not prediction["config"]:
-        yield
-        return
-    before, config = (model_dir / "config.pbtxt").read_bytes(), read_config(model_dir)
-    (config.instance_group or [config.instance_group.add()])[0].count = prediction["instances"]
-    config.dynamic_batching.max_queue_delay_microseconds = round(prediction["queue_delay_ms"] * 1000)
-    write_config(model_dir, config)
-    try:
-        yield
-    finally:
-        (model_dir / "config.pbtxt").write_bytes(before)
+class Server:
+    """Holds these models once a run needs them, so that a finished DIR is read without their device."""
+
+    def __init__(self, out: Path, models: set[str]) -> None:
+        self.out, self._running = out, ExitStack()
+        served = {model: MODELS[model].split()[0] for model in MODELS if model in models}
+        gpus = [0] if models <= GPU_MODELS.keys() else []
+        self._deployment: Deployment | None = Deployment(
+            out / "model_repo", served, gpus
+        )  # until it is started
+
+    def close(self) -> None:
+        self._running.close()
+
+    def run_once(self, name: str, *words: object, prediction: dict | None = None) -> Path:
+        """A run that was cut short goes on, and a finished one is kept."""
+        folder = self.out / name
+        if not (done := folder.with_suffix(".done")).exists():
+            self._start()
+            with self._configured(prediction) if prediction and prediction["config"] else nullcontext():
+                fleetmark("run", *words, "--out", folder, *["--resume"] * (folder / SUMMARY).exists())
+            done.touch()
+        return folder
+
+    def _start(self) -> None:
+        if self._deployment:
+            deployment, self._deployment = self._deployment, None
+            write_sleepers(deployment.repo)
+            deployment.export_missing()
+            self._running.enter_context(
+                embedded_triton(
+                    deployment.repo,
+                    deployment.names,
+                    gpus=deployment.gpus,
+                    http_port=HTTP_PORT,
+                    metrics_port=METRICS_PORT,
+                )
+            )
+
+    @contextmanager
+    def _configured(self, prediction: dict) -> Iterator[None]:
+        """With the instances and queue delay that were predicted."""
+        delay_us = round(prediction["queue_delay_ms"] * 1000)
+        settings = Settings(prediction["instances"], prediction["max_batch_size"], delay_us)
+        reloader = Reloader(ServerClient(parse_url(URL)), prediction["model"], self.out)
+        with reloader.restoring():
+            reloader.load(with_settings(reloader.found, settings))
+            yield
 
 
-def measure(name: str, out: Path) -> dict[str, str]:
-    case, repo = CASES[name], out / "model_repo"
+def measure(name: str, server: Server) -> dict[str, str]:
+    case = CASES[name]
     runs = [
-        run_once(out / m, *MODELS[m].split(), "--batch-sizes", 1, "--repo", repo) for m in case.models.split()
+        server.run_once(model, *f"{SERVER} --batch-sizes 1 --model {MODELS[model]}".split())
+        for model in case.models.split()
     ]
     flags = case.flags.format(*(read_summary(run).points[0].model for run in runs))
     (prediction,) = json.loads(fleetmark("predict", *runs, *flags.split(), "--format", "json"))
-    with configured(repo / prediction["model"], prediction):
-        fresh = run_once(out / name, *shlex.split(prediction["command"])[2:], "--seed", 1)
+    fresh = server.run_once(name, *shlex.split(prediction["command"])[2:], "--seed", 1, prediction=prediction)
     point = read_summary(fresh).points[-1]
     predicted_qps, measured_qps = (
         prediction["capacity_qps"],
@@ -165,8 +205,16 @@ def main() -> int:
     for start in args.cases:
         if not any(name.startswith(start) for name in CASES):
             parser.error(f"{start} starts none of {', '.join(CASES)}")
-    write_sleepers(args.out / "model_repo")
-    rows = [measure(name, args.out) for name in CASES if name.startswith(tuple(args.cases or CASES))]
+    chosen, rows = (
+        [name for name in CASES if name.startswith(tuple(args.cases or CASES))],
+        list[dict[str, str]](),
+    )
+    for names in grouped(chosen, lambda name: name.startswith("gpu")).values():
+        models = {model for name in names for model in CASES[name].models.split()}
+        with closing(Server(args.out, models)) as server:
+            for name in names:
+                rows.append(measure(name, server))
+                print(*rows[-1].values(), sep=" | ", file=sys.stderr)
     misses = sum(row["within 10%"] == "NO" for row in rows)
     print("\n".join(grid(rows, ("case", "flags"))))
     print(f"{len(rows) - misses} of {len(rows)} are within 10%; {len(CASES) - len(rows)} cases were not run.")
@@ -174,4 +222,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_program(main))
