@@ -68,6 +68,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             for concurrency in (n for n in (2, 8, 24, 64) if n <= args.slots):
                 load = f"--concurrency {concurrency} --duration 1 --min-samples {concurrency} --warmup 0"
+                load += " --output-tokens 32"
                 run(PLAN, "--scenario", "offline", *load.split(), "--out", f"{scratch}/{concurrency}")
         return run(args.plan, *hardware, "--out", args.results, "--resume", *flags)
 
