@@ -246,7 +246,8 @@ def _caveats(together: list[Basis], forms: list[Variants], workload: Workload, q
     caveats, likely = [caveat for form in forms for caveat in form.caveats], _sets(forms)[0]
     if len(likely) > 1 and all(model.device_ms for model in likely):
         caveats.append(
-            f"The models are taken to get the device in turns of {TIME_SLICE_NS / 1e6:g} ms, and to fit in its memory."
+            f"The models are taken to get the device in turns of one batch or {TIME_SLICE_NS / 1e6:g} ms, "
+            "and to fit in its memory."
         )
     if not qps:
         return caveats

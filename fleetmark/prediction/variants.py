@@ -22,8 +22,6 @@ def variants(
 ) -> Variants:
     """`error` is that of the model's times, as a share. `computes`: its instances surely compete for a device."""
     likely, slow, fast = (model.extended(settings.max_batch_size, slope) for slope in (1.0, None, 0.5))
-    if len(model.service_ms) == 1:  # no slope is known, so larger batches may take no longer
-        fast = model
     measured, ratio, caveats = model.settings.instances, settings.instances / model.settings.instances, []
     if model.device_ms and model.intake_ms and ratio > 1:
         fast = replace(fast, intake_ms=0.0)

@@ -38,6 +38,7 @@ class Batcher:
     work_of: Callable[[int, int, int], int] | None = None  # of an unsteady server, from start, usual and size
     device_ns: list[float] | None = None  # as `service_ns`, on a device for which the instances take turns
     fixed_shapes: bool = False  # see `closed_size`
+    steady_device: bool = False  # the noise is in `service_ns` alone
 
     @property
     def full(self) -> int:
@@ -80,7 +81,7 @@ class Batcher:
         starts, ends, sizes = [], [], []
         work_of, device_ns, device_free_at = self.work_of, self.device_ns, 0
         head, queries, closed = 0, len(due), until_ns or min_queries
-        closes, opened = self.fixed_shapes and delay_ns, 0
+        closes, opened, steady = self.fixed_shapes and delay_ns, 0, self.steady_device
         # This loop is the simulator's whole cost, hence comparisons in place of min() and max().
         while head < queries:
             start, tail = due[head] + delay_ns, head + full
@@ -97,7 +98,7 @@ class Batcher:
             if device_ns:  # the host's work is all put after it, which keeps the device's queue in order
                 if end < device_free_at:
                     end = device_free_at
-                end = device_free_at = end + int(device_ns[size] * factor)
+                end = device_free_at = end + int(device_ns[size] if steady else device_ns[size] * factor)
             end += int(service_ns[size] * factor)
             if work_of:
                 end = start + work_of(start, end - start, size)

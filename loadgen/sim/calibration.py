@@ -20,6 +20,7 @@ SAME_WORK = ("model", "model_version", "shapes", "inputs", "transport", "tls", "
 BUSY = 0.9  # a device or instance that works for this share of a saturated run is what limits it
 # What unpacking and answering a query costs an instance, where a busy GPU hides it.
 QUERY_MS, COPIED_BYTES_A_MS = 0.1, 1.5e6
+LAUNCH_MS = 0.03  # what a served batch takes the GPU beyond its model-only time: its copies, and its start
 NORMAL_P90 = 1.2816
 ENOUGH_BATCHES = 20  # for their mean time to stand by itself
 
@@ -240,7 +241,7 @@ def _device_ms(point: Point) -> Times:
         raise Uncalibrated("its bare_by_batch_size is not a positive rate for each batch size") from None
     times, below = {}, 0
     for size, speed in buckets:
-        times[below + 1] = times[size] = size / speed * 1e3
+        times[below + 1] = times[size] = size / speed * 1e3 + LAUNCH_MS
         below = size
     return times
 
@@ -260,13 +261,14 @@ def _behind_gpu_worker(
     )
     query_ms = QUERY_MS + copied_bytes / COPIED_BYTES_A_MS
     first_ms = max(0.0, lone_ms - times_at(device_ms, [batch_size])[0]) if lone_ms else QUERY_MS + query_ms
-    query_ms, intake_ms = min(query_ms, first_ms), 0.0
+    query_ms, intake_ms, release_ms = min(query_ms, first_ms), 0.0, 0.0
     if saturated:
         rows, instances = _executions(saturated), model.settings.instances
         counts, mean = [row.count for row in rows], _mean_of(rows)
         on_gpu_ms = float(np.average(times_at(device_ms, [row.batch_size for row in rows]), weights=counts))
         utilization = on_gpu_ms * mean.count / (saturated.duration_s or 1) / 1e3
         queries = mean.batch_size / batch_size
+        release_ms = (_spare_ms(saturated) or 0) / queries
         if utilization > BUSY:
             # Triton's time is mostly the wait for the GPU, and only bounds the host's.
             device_ms = {size: ms / utilization for size, ms in device_ms.items()}
@@ -279,4 +281,5 @@ def _behind_gpu_worker(
             intake_ms = 1e3 / (saturated.qps or 1)
     most = max(*device_ms, 2 * batch_size)
     service_ms = {batch_size: float(first_ms), most: float(first_ms + query_ms * (most / batch_size - 1))}
-    return replace(model, service_ms=service_ms, device_ms=device_ms, intake_ms=intake_ms)
+    model = replace(model, service_ms=service_ms, device_ms=device_ms, steady_device=True)
+    return replace(model, intake_ms=intake_ms, release_ms=float(min(release_ms, query_ms)))

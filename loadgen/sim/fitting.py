@@ -32,12 +32,15 @@ class Observed:
     tail: float  # the percentile that it has enough queries for
     latency_ms: np.ndarray  # the median, and that percentile
     unqueued_ms: np.ndarray  # the latencies of the queries that found an instance free
+    executed_batch_size: float | None
 
     def log_ratios(self, model: SimulatedModel, seed: int = 0) -> np.ndarray:
-        """Of the simulated latencies to the measured ones."""
+        """Of the simulated figures to the measured ones: both latencies, and the executed batch size."""
         server = SimulatedServer([replace(model, settings=self.settings)], self.batch_size, seed=seed)
-        latency_ns = server.done_ns(*server.serve_open(self.due)) - self.due
-        return np.log(np.percentile(latency_ns, [50, self.tail]) / 1e6 / self.latency_ms)
+        served, which = server.serve_open(self.due)
+        latency_ms = np.percentile(server.done_ns(served, which) - self.due, [50, self.tail]) / 1e6
+        size = self.batch_size / np.mean(1 / served.batched)
+        return np.log([*(latency_ms / self.latency_ms), size / (self.executed_batch_size or size)])
 
 
 def observations(
@@ -74,8 +77,10 @@ def _observed(point: Point, trial: Measurement, records: Records | None) -> Obse
         latency_ms = np.array([trial.latency_ms.p50, trial.latency_ms.at(tail)])
     else:
         return None
-    return (
-        Observed(settings, batch_size, due, tail, latency_ms, unqueued_ms) if latency_ms.min() > 0 else None
+    if latency_ms.min() <= 0:
+        return None
+    return Observed(
+        settings, batch_size, due, tail, latency_ms, unqueued_ms, trial.server.executed_batch_size
     )
 
 
@@ -99,11 +104,28 @@ def _with_measured_spread(model: SimulatedModel, observed: list[Observed]) -> Si
 
 
 def _too_slow(model: SimulatedModel, observed: list[Observed], seed: int = 0) -> np.ndarray:
-    """The logarithm of the simulated median and tail over the measured ones. A trial counts by its length."""
+    """The mean of the trials' `log_ratios`. Each counts by its length."""
     ratios = np.array([each.log_ratios(model, seed) for each in observed])
     middle = np.median(ratios, axis=0)
     ratios = ratios.clip(middle - STALL, middle + STALL)
     return np.average(ratios, axis=0, weights=[len(each.due) for each in observed])
+
+
+def _with_host_cost(model: SimulatedModel, observed: list[Observed]) -> SimulatedModel:
+    """A lone query shows what a batch costs the host, but a busy GPU hides what each further query adds.
+
+    That makes batches uneven, so it shows in the tail and the batch size, which must speak clearly for a change.
+    """
+    first_ms = min(model.service_ms.values())
+
+    def dearer(factor: float) -> SimulatedModel:
+        service_ms = {size: first_ms + factor * (ms - first_ms) for size, ms in model.service_ms.items()}
+        return replace(model, service_ms=service_ms, release_ms=model.release_ms * min(1, factor))
+
+    def error(factor: float) -> float:
+        return np.abs(_too_slow(dearer(factor), observed)).sum() + RELUCTANCE * abs(math.log(factor))
+
+    return dearer(min(HOST_FACTORS, key=error))
 
 
 def fitted(calibration: Calibration, observed: list[Observed]) -> SimulatedModel:
@@ -126,10 +148,8 @@ def fitted(calibration: Calibration, observed: list[Observed]) -> SimulatedModel
     def times(factor: float) -> SimulatedModel:
         return replace(measured, service_ms=scaled(measured.service_ms, factor))
 
-    if model.device_ms:  # a busy GPU hides the host's time, so the latency must speak clearly for a change
-        model = times(
-            min(HOST_FACTORS, key=lambda f: abs(too_slow(times(f), 0)) + RELUCTANCE * abs(math.log(f)))
-        )
+    if model.device_ms:
+        model = _with_host_cost(model, observed)
     elif not calibration.saturated:
         model = solve(times, *SERVICE_FACTORS, 0)
     # The trials had their own luck with the execution times, so only a shortfall beyond that is made up.
@@ -142,4 +162,4 @@ def fitted(calibration: Calibration, observed: list[Observed]) -> SimulatedModel
 
 def misfit(model: SimulatedModel, observed: list[Observed]) -> float:
     """By how much the simulated latencies still differ from the measured ones, as a share."""
-    return math.expm1(np.abs(_too_slow(model, observed)).max()) if observed else 0.0
+    return math.expm1(np.abs(_too_slow(model, observed)[:2]).max()) if observed else 0.0

@@ -29,6 +29,8 @@ class SimulatedModel:
     jitter_ms: float = 0.0  # the mean of an exponential addition to the overhead
     service_factors: tuple[float, ...] = ()  # measured ones, of which each execution also draws one
     fixed_shapes: bool = False  # of its inputs, which changes how Triton batches under a queue delay
+    steady_device: bool = False  # only `service_ms` is spread, as where a GPU replays CUDA graphs
+    release_ms: float = 0.0  # for each query of a batch: the part of `service_ms` that follows the responses
 
     def slowed(self, factor: float) -> "SimulatedModel":
         device_ms = self.device_ms and scaled(self.device_ms, factor)
@@ -36,7 +38,10 @@ class SimulatedModel:
         return replace(self, service_ms=service_ms, device_ms=device_ms, intake_ms=intake_ms)
 
     def extended(self, most: int, slope: float | None = 1.0) -> "SimulatedModel":
-        """Beyond the largest known size, time rises at this share of the known slope. With None, in proportion."""
+        """Beyond the largest known size, time rises at this share of the known slope. With None, in proportion.
+
+        One size has no slope. Its time is then taken to rise in proportion, or with a lesser share not at all.
+        """
         service_ms = _extended(self.service_ms, most, slope)
         device_ms = self.device_ms and _extended(self.device_ms, most, slope)
         return replace(self, service_ms=service_ms, device_ms=device_ms)
@@ -44,7 +49,7 @@ class SimulatedModel:
 
 def _extended(times: Times, most: int, slope: float | None) -> Times:
     (least, least_ms), (size, ms) = min(times.items()), max(times.items())
-    if most <= size or not all(times.values()):
+    if most <= size or not all(times.values()) or (size == least and slope is not None and slope < 1):
         return times
     growth = 1.0 if slope is None or size == least else slope * (1 - least_ms / ms) * size / (size - least)
     return times | {most: ms * (1 + max(0, growth) * (most / size - 1))}
@@ -78,8 +83,10 @@ class SimulatedServer:
             device_ns = (times_at(model.device_ms, sizes) * 1e6).tolist() if model.device_ms else None
             delay_ns = (model.settings.queue_delay_us or 0) * 1000
             noise = _noise(model, seed + len(self._batchers))
-            instances, fixed = model.settings.instances, model.fixed_shapes
-            self._batchers.append(Batcher(instances, service_ns, delay_ns, noise, work_of, device_ns, fixed))
+            batcher = Batcher(model.settings.instances, service_ns, delay_ns, noise, work_of, device_ns)
+            self._batchers.append(
+                replace(batcher, fixed_shapes=model.fixed_shapes, steady_device=model.steady_device)
+            )
 
     def serve_open(self, due: np.ndarray) -> tuple[Served, np.ndarray]:
         """Also return each query's model. `Served.due` is when the query reached the batcher."""
@@ -109,7 +116,11 @@ class SimulatedServer:
         overhead_ms = np.array([model.overhead_ms for model in self.models])[which]
         if any(jitters_ms := [model.jitter_ms for model in self.models]):
             overhead_ms += np.array(jitters_ms)[which] * self._rng.standard_exponential(len(which))
-        return served.finished + np.rint(overhead_ms * 1e6).astype(np.int64)
+        answered = served.finished
+        if any(releases_ns := [round(model.release_ms * 1e6) for model in self.models]):
+            release_ns = np.array(releases_ns)[which] * (served.batched - 1)
+            answered = np.maximum(answered - release_ns, served.started)
+        return answered + np.rint(overhead_ms * 1e6).astype(np.int64)
 
     def saturated_qps(self) -> float:
         """With every query due at once."""

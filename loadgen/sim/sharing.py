@@ -1,4 +1,4 @@
-"""Models in separate processes on one GPU, which gives each a time slice in turn. Times are in ns."""
+"""Models in separate processes on one GPU, which take turns of one batch or one time slice. Times are in ns."""
 
 import math
 from bisect import bisect_right
@@ -9,7 +9,8 @@ import numpy as np
 
 from loadgen.sim.batcher import Batcher, Served
 
-TIME_SLICE_NS = 2_000_000  # an assumption: no run records it
+# No run records these. They give the latencies of two mixes on an H200, in benchmarks/results/h200-prediction.
+TIME_SLICE_NS, SWITCH_NS = 2_000_000, 100_000
 
 
 class _Lane:
@@ -24,24 +25,22 @@ class _Lane:
         self._sizes: list[int] = []
         self.next_start = self._when_ready()
 
+    def has_work(self, now: int) -> bool:
+        return bool(self._work) or self.next_start <= now
+
     def run(self, now: int) -> int:
-        """Use one time slice, or as much of it as there is work for. Return when the GPU is given up."""
-        until = now + TIME_SLICE_NS
-        while now < until:
-            while self.next_start <= now:
-                self._take_batch()
-            if not self._work:
-                break
-            device_ns, host_ns = self._work[0]
-            if now + device_ns > until:
-                self._work[0][0] -= until - now
-                return until
-            now += device_ns
-            self._work.popleft()
-            self._ends.append(now + host_ns)
-            heappush(self._free_at, now + host_ns)
-            self.next_start = self._when_ready()
-        return now
+        """Take one turn, and return when it ends. A batch's last copy gives the GPU up, even if more are waiting."""
+        while self.next_start <= now:
+            self._take_batch()
+        device_ns, host_ns = self._work[0]
+        if device_ns > TIME_SLICE_NS:
+            self._work[0][0] -= TIME_SLICE_NS
+            return now + TIME_SLICE_NS
+        self._work.popleft()
+        self._ends.append(now + device_ns + host_ns)
+        heappush(self._free_at, self._ends[-1])
+        self.next_start = self._when_ready()
+        return now + device_ns
 
     def served(self) -> Served:
         return Served.of(self._due, self._starts, self._ends, self._sizes)
@@ -60,7 +59,8 @@ class _Lane:
             size = batcher.closed_size(self._due, head, self._starts[-1] if head else 0, start, size)
         factor, device_ns = next(batcher.noise), batcher.device_ns[size] if batcher.device_ns else 0
         heappop(self._free_at)
-        self._work.append([int(device_ns * factor), int(batcher.service_ns[size] * factor)])
+        device_ns *= 1 if batcher.steady_device else factor
+        self._work.append([int(device_ns), int(batcher.service_ns[size] * factor)])
         self._starts.append(start)
         self._sizes.append(size)
         self._head += size
@@ -79,12 +79,14 @@ def serve_sharing(batchers: list[Batcher], dues: list[np.ndarray]) -> list[Serve
 
 
 def _take_turns(lanes: list[_Lane]) -> None:
-    now = 0
+    now, last = 0, None
     while True:
-        before = now
+        idle = True
         for lane in lanes:
-            now = lane.run(now)
-        if now == before:
+            if lane.has_work(now):
+                switch_ns = SWITCH_NS if last and last is not lane else 0
+                now, last, idle = lane.run(now + switch_ns), lane, False
+        if idle:
             if (start := min((lane.next_start for lane in lanes), default=math.inf)) == math.inf:
                 return
             now = int(start)

@@ -3,21 +3,17 @@
 import json
 import shlex
 from dataclasses import replace
-from itertools import repeat
 
 import numpy as np
 import pytest
 
 from fleetmark import api
 from loadgen.core.server_settings import Settings
-from loadgen.sim.batcher import Batcher
 from loadgen.sim.model import SimulatedModel
-from loadgen.sim.sharing import serve_sharing
 from loadgen.sim.sut import SimulatedSut
 from tests.analysis.made_up import offline, searched
 from tests.loadgen.support import measure_into
 
-MS = 1_000_000
 PLAIN = SimulatedModel(Settings(1, 16, 0), {1: 22, 16: 52}, 0.1, overhead_ms=1, name="plain")
 # The GPU pads to 1, 4 and 16, and an instance spends 1 ms on each query.
 BUCKETS = {1: 10, 2: 14, 4: 14, 5: 30, 16: 30}
@@ -67,23 +63,12 @@ def test_a_prediction_is_near_a_fresh_search(predict, tmp_path, model, flags, se
 
 
 def test_two_models_share_a_gpu(predict, tmp_path):
-    fresh = measure(tmp_path, WORKER, OTHER, scenario="server", mix="worker=1,other=3", latency_ms=120)
+    options = {"scenario": "server", "mix": "worker=1,other=3", "latency_ms": 120}
+    fresh = [measure(tmp_path / str(seed), WORKER, OTHER, seed=seed, **options) for seed in range(5)]
+    fresh_qps = np.median([point["search"]["passing_qps"] for point in fresh])  # one has too much luck
     answer = predict(".", "--mix=worker=1,other=3")
-    assert answer["capacity_qps"] == pytest.approx(fresh["search"]["passing_qps"], rel=0.1)
+    assert answer["capacity_qps"] == pytest.approx(fresh_qps, rel=0.1)
     assert "--mix worker=1,other=3" in answer["command"] and "worker=120,other=120" in answer["command"]
-
-
-def test_models_get_the_gpu_in_turns():
-    batchers = [Batcher(1, [0, MS], 0, repeat(1.0), None, [0, ms * MS]) for ms in (10, 3)]
-    long, short = serve_sharing(batchers, [np.array([0]), np.array([MS])])
-    assert (long.finished[0], short.finished[0]) == (14 * MS, 8 * MS)
-
-
-def test_a_model_that_shares_with_an_idle_one_is_served_as_if_alone():
-    due = np.sort(np.random.default_rng(0).integers(200 * MS, size=300))
-    batcher = Batcher(3, [0, MS, MS, 2 * MS], MS // 2, repeat(1.0), None, [0, MS, 3 * MS, 3 * MS])
-    shared, _ = serve_sharing([batcher, batcher], [due, due[:0]])
-    assert np.array_equal(shared.finished, batcher.serve_open(due).finished)
 
 
 def test_latencies_at_a_rate(predict, tmp_path):

@@ -10,9 +10,13 @@ from loadgen.core.server_settings import Settings
 from loadgen.core.sut import Load
 from loadgen.plan.steps import make_steps
 from loadgen.sim.batcher import Batcher
+from loadgen.sim.model import SimulatedServer
+from loadgen.sim.sharing import serve_sharing
 from loadgen.sim.sut import SimulatedModel, SimulatedSut
 from loadgen.sim.unsteady import Unsteady
 from loadgen.workload.fit import fit
+
+MS = 1_000_000
 
 
 def prepared(settings, service_ms, batch_size=1, seed=0, **more):
@@ -96,3 +100,49 @@ def test_the_seed_decides_everything():
 
     assert np.array_equal(done(1), done(1))
     assert not np.array_equal(done(1), done(2))
+
+
+def test_models_get_the_gpu_in_turns():
+    batchers = [Batcher(1, [0, MS], 0, repeat(1.0), None, [0, ms * MS]) for ms in (10, 3)]
+    long, short = serve_sharing(batchers, [np.array([0]), np.array([MS])])
+    assert (long.finished[0], short.finished[0]) == (14_400_000, 8_300_000)  # after four switches, and three
+
+
+def test_a_model_that_shares_with_an_idle_one_is_served_as_if_alone():
+    due = np.sort(np.random.default_rng(0).integers(200 * MS, size=300))
+    batcher = Batcher(3, [0, MS, MS, 2 * MS], MS // 2, repeat(1.0), None, [0, MS, 3 * MS, 3 * MS])
+    shared, _ = serve_sharing([batcher, batcher], [due, due[:0]])
+    assert np.array_equal(shared.finished, batcher.serve_open(due).finished)
+
+
+def test_a_turn_ends_with_its_batch_though_another_is_waiting():
+    batcher = Batcher(2, [0, 0], 0, repeat(1.0), None, [0, MS // 2])
+    first, second = serve_sharing([batcher, batcher], [np.array([0, 0]), np.array([0])])
+    assert [*first.finished, *second.finished] == [500_000, 1_700_000, 1_100_000]
+
+
+@pytest.mark.parametrize("beside_another", [False, True])
+@pytest.mark.parametrize(("steady", "finished_ms"), [(True, 12), (False, 22)])
+def test_noise_spares_a_steady_device(steady, finished_ms, beside_another):
+    batcher = Batcher(1, [0, MS], 0, repeat(2.0), None, [0, 10 * MS], steady_device=steady)
+    dues = [np.array([0]), np.array([], np.int64)][: 1 + beside_another]
+    assert serve_sharing([batcher] * len(dues), dues)[0].finished[0] == finished_ms * MS
+
+
+def test_an_instance_is_busy_releasing_queries_that_are_answered():
+    server = SimulatedServer([SimulatedModel(Settings(1, 4, 0), {1: 10, 4: 10}, release_ms=1)], 1)
+    done_ns = server.done_ns(*server.serve_open(np.zeros(5, np.int64)))
+    assert (done_ns / MS).tolist() == [7, 7, 7, 7, 20]
+
+
+def test_no_response_comes_before_its_batch_began():
+    server = SimulatedServer([SimulatedModel(Settings(1, 4, 0), {1: 1, 4: 4}, 1.5, release_ms=1)], 1)
+    served, which = server.serve_open(np.zeros(400, np.int64))
+    assert (server.done_ns(served, which) >= served.started).all()
+
+
+def test_only_times_of_one_size_stay_level_at_a_lesser_slope():
+    model = SimulatedModel(Settings(1, 4, 0), {1: 2}, device_ms={1: 4, 2: 6})
+    fast, likely = model.extended(4, 0.5), model.extended(4)
+    assert (fast.service_ms, fast.device_ms[4]) == ({1: 2}, pytest.approx(8))
+    assert (likely.service_ms[4], likely.device_ms[4]) == pytest.approx((8, 10))
