@@ -5,6 +5,7 @@
 Each model is calibrated by one default run. Each case is then predicted from that run alone, and measured by the
 command that the prediction prints. One server holds all models of a device, which spares a start for each run. What
 DIR holds is not measured again, so the CPU's and the GPU's cases can be run apart. The target is 18 of the 20.
+The cases named more-* are reported beside them: the simulator was not adjusted to them.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from fleetmark.tuning.settings import with_settings
 from loadgen.clients.control import ServerClient
 from loadgen.core.grouping import grouped
 from loadgen.core.server_settings import Settings
-from loadgen.results.store import SUMMARY, read_summary
+from loadgen.results.store import SUMMARY, read_summary, saved_points
 from loadgen.results.table import grid, number
 from loadgen.wire.address import parse_url
 
@@ -80,6 +81,10 @@ class Case:
     models: str  # of MODELS. In `flags`, {0} and {1} stand for their served names
     flags: str
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.models.split()[0] in GPU_MODELS
+
 
 CASES = {
     "sleep-slo": Case("batching", "--latency-ms 75"),
@@ -102,6 +107,15 @@ CASES = {
     "gpu-delay": Case("gnmt-torch", "--queue-delay-ms 5 --latency-ms 40"),
     "gpu-shared-onnx": Case("resnet-onnx bert-onnx", "--mix {0}=70,{1}=30 --latency-ms {0}=30,{1}=130"),
     "gpu-shared-torch": Case("large-torch gnmt-torch", "--mix {0}=30,{1}=70"),
+    "more-looser": Case("resnet-torch", "--latency-ms 45"),
+    "more-instances": Case("resnet-torch", "--instances 6"),
+    "more-resnet-limit": Case("resnet-torch", "--max-batch-size 16"),
+    "more-bursts": Case("resnet-onnx", "--arrival-cv 2 --latency-ms 25"),
+    "more-bert-delay": Case("bert-onnx", "--queue-delay-ms 3 --latency-ms 40"),
+    "more-limit": Case("large-torch", "--max-batch-size 8"),
+    "more-delay": Case("gnmt-torch", "--queue-delay-ms 2 --latency-ms 30"),
+    "more-shared-onnx": Case("resnet-onnx bert-onnx", "--mix {0}=50,{1}=50 --latency-ms {0}=50,{1}=100"),
+    "more-shared-torch": Case("resnet-torch large-torch", "--mix {0}=90,{1}=10 --latency-ms {0}=30,{1}=130"),
 }
 
 
@@ -136,13 +150,12 @@ class Server:
         self._running.close()
 
     def run_once(self, name: str, *words: object, prediction: dict | None = None) -> Path:
-        """A run that was cut short goes on, and a finished one is kept."""
+        """A run that was cut short goes on, and a finished one is kept. Each ends with a search."""
         folder = self.out / name
-        if not (done := folder.with_suffix(".done")).exists():
+        if not any(point.search for point in saved_points(folder)):
             self._start()
             with self._configured(prediction) if prediction and prediction["config"] else nullcontext():
                 fleetmark("run", *words, "--out", folder, *["--resume"] * (folder / SUMMARY).exists())
-            done.touch()
         return folder
 
     def _start(self) -> None:
@@ -209,16 +222,19 @@ def main() -> int:
         [name for name in CASES if name.startswith(tuple(args.cases or CASES))],
         list[dict[str, str]](),
     )
-    for names in grouped(chosen, lambda name: name.startswith("gpu")).values():
+    for names in grouped(chosen, lambda name: CASES[name].on_gpu).values():
         models = {model for name in names for model in CASES[name].models.split()}
         with closing(Server(args.out, models)) as server:
             for name in names:
                 rows.append(measure(name, server))
                 print(*rows[-1].values(), sep=" | ", file=sys.stderr)
-    misses = sum(row["within 10%"] == "NO" for row in rows)
-    print("\n".join(grid(rows, ("case", "flags"))))
-    print(f"{len(rows) - misses} of {len(rows)} are within 10%; {len(CASES) - len(rows)} cases were not run.")
-    return misses > MOST_MISSES
+    misses = {}
+    for further, some in grouped(rows, lambda row: row["case"].startswith("more")).items():
+        misses[further] = sum(row["within 10%"] == "NO" for row in some)
+        print("\n".join(grid(some, ("case", "flags"))))
+        print(f"{len(some) - misses[further]} of {len(some)} are within 10%.\n")
+    print(f"{len(CASES) - len(rows)} cases were not run.")
+    return misses.get(False, 0) > MOST_MISSES
 
 
 if __name__ == "__main__":

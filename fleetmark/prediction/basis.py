@@ -16,6 +16,7 @@ from loadgen.sim.fitting import fitted, misfit, observations
 # The error of a simulated time, as a share: once it is fitted to open-loop trials, and without any.
 FITTED_ERROR, UNFITTED_ERROR, POOR_FIT = 0.05, 0.1, 0.2
 UNSEEN_STALLS = 0.25  # of the capacity, which stalls may cost where no open-loop trial could show them
+UNSEEN_GPU = 0.25  # the same, where it is not known how much of an instance's time is the GPU's
 LONGEST_REACH = 2  # a batch limit is predicted up to this many times the largest known size
 
 
@@ -89,6 +90,12 @@ class Basis:
         found = variants(
             model, self.settings, error, model.on_gpu or self.last.point.runtime != "python", mixed
         )
+        if model.on_gpu and not model.device_ms and model.settings.instances > 1:
+            found = replace(found, least_loss=UNSEEN_GPU)
+            found.caveats.append(
+                f"{model.name} has no model-only throughput for each batch size, so its instances' wait for the GPU "
+                "cannot be told from their work. Such predictions have been 30% off."
+            )
         if not observed:
             found = replace(found, least_loss=UNSEEN_STALLS)
             found.caveats.append(
