@@ -16,19 +16,21 @@ from fleetmark.prediction.basis import bases
 from fleetmark.prediction.question import Question
 from loadgen.results.table import grid, number
 
-RESULTS = Path(__file__).parent / "results/h200-onnx"
+RESULTS = Path(__file__).parent / "results"
 LIMIT_S = 2.0
 CASES = [
-    ("resnet50_onnx_fp16", {"latency_ms": 100.0}),
-    ("resnet50_onnx_fp16", {"latency_ms": 100.0, "arrival_cv": 3.0}),
-    ("resnet50_onnx_fp16", {"latency_ms": 100.0, "qps": 20_000.0}),
+    ("resnet50_torch_fp16", {"latency_ms": 15.0}),
+    ("resnet50_torch_fp16", {"latency_ms": 30.0, "arrival_cv": 3.0}),
+    ("resnet50_torch_fp16", {"latency_ms": 30.0, "qps": 20_000.0}),
     ("dlrm_onnx_fp16", {"latency_ms": 60.0}),
     ("ncf_onnx_fp16", {"latency_ms": 20.0}),
 ]
 
 
 def main() -> int:
-    results, rows, missed = results_in(load_runs([RESULTS])), [], False
+    results = results_in(load_runs([RESULTS / "h200-onnx"], model=["dlrm", "ncf"]))
+    results += results_in(load_runs([RESULTS / "h200-prediction/resnet-torch"]))
+    rows, missed = [], False
     for model, load in CASES:
         own = [result for result in results if result.point.model == model and not result.point.shared_memory]
         wall_s, cpu_s = time.perf_counter(), time.process_time()

@@ -94,7 +94,7 @@ class Basis:
             found = replace(found, least_loss=UNSEEN_GPU)
             found.caveats.append(
                 f"{model.name} has no model-only throughput for each batch size, so its instances' wait for the GPU "
-                "cannot be told from their work. Such predictions have been 30% off."
+                "cannot be told from their work. This prediction may be wrong by more than its band."
             )
         if not observed:
             found = replace(found, least_loss=UNSEEN_STALLS)
