@@ -1,7 +1,7 @@
 """The measurement behind a fleet: which run it was, its latency, and whether its host limited it."""
 
 from fleetmark.analysis.host_limit import host_limit
-from fleetmark.analysis.series import DEFAULT_PERCENTILE, TELLING, limits_ms, timings
+from fleetmark.analysis.series import DEFAULT_PERCENTILE, TELLING, limits_ms, slos_text, timings
 from fleetmark.sizing.bracket import Bracket
 from fleetmark.sizing.capacity import Capacity
 from loadgen.core.slo import METRIC_NAMES
@@ -37,7 +37,12 @@ def _run_choice(taken: Bracket, measured: list[Bracket]) -> str | None:
         return None
 
     def named(each: Bracket) -> str:
-        traits = each.result.setup.set_apart([m.result.setup for m in measured], *TELLING)
+        telling = [trait for trait in TELLING if not (each.slos and trait == "slo")]
+        traits = each.result.setup.set_apart([m.result.setup for m in measured], *telling)
+        if each.slos:  # the rate is not the one that the run found under its own SLO
+            traits.append(
+                f"{'judged again' if each.lower_qps is None else 'simulated'} for {slos_text(each.slos)}"
+            )
         return f"{number(_each_qps(each))} in {', '.join([each.result.run.name, *traits])}"
 
     if _each_qps(taken) <= _each_qps(others[0]):
@@ -46,8 +51,9 @@ def _run_choice(taken: Bracket, measured: list[Bracket]) -> str | None:
         which = "not the lowest, since probes that are judged by another SLO only give lower limits"
     else:
         which = "not the lowest, but the one measured most like the fleet"
+    how = "found" if any(each.slos for each in measured) else "measured"
     return (
-        f"{len(measured)} capacities were measured, in QPS per {taken.result.setup.unit}. The one taken is "
+        f"{len(measured)} capacities were {how}, in QPS per {taken.result.setup.unit}. The one taken is "
         f"{which}: {named(taken)}. Not taken: {'; '.join(map(named, others))}."
     )
 
