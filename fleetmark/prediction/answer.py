@@ -10,6 +10,7 @@ from fleetmark.prediction.basis import Basis, Unanswerable, bases
 from fleetmark.prediction.question import Question
 from fleetmark.prediction.variants import LEAST_BAND, Variants
 from loadgen.core.grouping import grouped
+from loadgen.core.point import Latency
 from loadgen.core.scenarios import SERVER
 from loadgen.core.step import Server
 from loadgen.core.stored import Json
@@ -49,7 +50,7 @@ class Predictions:
 
 
 def predict(runs: list[Run], question: Question) -> Predictions:
-    found = bases(results_in(runs), question)
+    found = bases(results_in(sorted(runs, key=lambda run: run.summary.created or "")), question)
     if not found:
         raise FleetmarkError("these results hold no point of a single model. Measure one with: fleetmark run")
     answers, refusals = [], []
@@ -116,8 +117,11 @@ def answers_for(together: list[Basis]) -> list[Json]:
             forms, workload, batch_size, "latency_ms" in load
         )
         for qps in rates if isinstance(rates, list) else [rates]:
-            at_rate = _latencies(forms, workload, batch_size, qps) if qps else {}
+            lone = None if together[1:] else together[0].lone_latency
+            at_rate = _latencies(forms, workload, batch_size, qps, lone) if qps else {}
             caveats = _caveats(together, forms, workload, max(qps or 0, answer["capacity_qps"] or 0))
+            if answer["capacity_qps"] == 0 and answer["upper_qps"]:
+                caveats.append("A search would confirm no rate, though a very light load may meet the SLO.")
             command = _command(together, load | {"arrival_cv": workload.arrival_cv, "qps": qps})
             answers.append(answer | at_rate | {"caveats": caveats, "command": command})
     return answers
@@ -131,6 +135,10 @@ def _variants(basis: Basis, mixed: bool) -> Variants:
     except Unanswerable as why:
         raise _Refused(f"{cannot}: {why}.") from None
     except Uncalibrated as why:
+        if last.point.api:  # no run would help
+            raise _Refused(
+                f"{cannot}: {why}. `fleetmark size` judges its saved probes by another SLO."
+            ) from None
         flags = _server_flags(basis) | {"model": last.point.model, "batch_sizes": str(basis.batch_size)}
         slo = basis.question.load.get("latency_ms") or last.point.bound_ms
         flags["latency_ms"] = f"{slo:g}" if isinstance(slo, float) else "MS"
@@ -222,16 +230,22 @@ def _capacity(forms: list[Variants], workload: Workload, batch_size: int, has_sl
     }
 
 
-def _latencies(forms: list[Variants], workload: Workload, batch_size: int, qps: float) -> Json:
+def _latencies(
+    forms: list[Variants], workload: Workload, batch_size: int, qps: float, lone: Latency | None
+) -> Json:
+    """The simulator is fitted under load. An idle server wakes more slowly, so the band reaches up to `lone`."""
     likely, slow, fast = _sets(forms)
     estimator = Estimator(likely, workload, batch_size, simulation.TRIAL_QUERIES)
     (whole, each), (upper, _), (lower, _) = (
         simulation.latencies_ms(m, estimator, qps) for m in (likely, slow, fast)
     )
+    lone_ms = lone.model_dump(by_alias=True) if lone else {}
     for key, ms in whole.items():
         if ms is not None:
             lower[key] = round(min(lower[key] or ms, ms * (1 - LEAST_BAND)), 6)
-            upper[key] = upper[key] and round(max(upper[key], ms * (1 + LEAST_BAND)), 6)
+            upper[key] = upper[key] and round(
+                max(upper[key], ms * (1 + LEAST_BAND), lone_ms.get(key) or 0), 6
+            )
     mix = [{"model": model.name, "latency_ms": ms} for model, ms in zip(likely, each, strict=True)]
     return {
         "qps": qps,

@@ -7,7 +7,7 @@ from fleetmark.analysis.series import Result
 from fleetmark.prediction.question import Question
 from fleetmark.prediction.variants import Variants, variants
 from loadgen.core.grouping import grouped
-from loadgen.core.point import Point
+from loadgen.core.point import Latency, Point
 from loadgen.core.scenarios import SERVER
 from loadgen.core.server_settings import Settings
 from loadgen.sim.calibration import Calibration, Uncalibrated, calibrate, same_work, settings_in
@@ -26,6 +26,7 @@ class Basis:
 
     results: list[Result]
     question: Question
+    several_settings: bool = False  # whether the model also ran with other settings than the last's
 
     @property
     def last(self) -> Result:
@@ -44,8 +45,22 @@ class Basis:
     @property
     def with_slo(self) -> Point | None:
         """The point whose SLO is the default: the latest search, at this batch size if there is one."""
-        points = [result.point for result in reversed(self.results) if result.point.bound_ms]
+        in_time = sorted(self.results, key=lambda result: result.run.summary.created or "")
+        points = [result.point for result in reversed(in_time) if result.point.bound_ms]
         return max(points, key=lambda p: (p.batch_size == self.batch_size, bool(p.searched)), default=None)
+
+    @property
+    def lone_latency(self) -> Latency | None:
+        """Of queries on the idle server, under the queue delay that is asked for."""
+        points = [result.point for result in reversed(self.at_batch_size)]
+        for point in points:
+            if (
+                point.alone
+                and (then := settings_in(point))
+                and then.queue_delay_us == self.settings.queue_delay_us
+            ):
+                return point.alone.latency_ms
+        return None
 
     @cached_property
     def calibration(self) -> Calibration:
@@ -77,6 +92,12 @@ class Basis:
             )
         return settings
 
+    def _has_several_slos(self) -> bool:
+        """Of which the question leaves a part to be filled in."""
+        points = [result.point for result in self.results if result.point.bound_ms]
+        seen = {"latency_ms": {p.bound_ms for p in points}, "percentile": {p.percentile for p in points}}
+        return any(len(values) > 1 and name not in self.question.load for name, values in seen.items())
+
     def variants(self, mixed: bool) -> Variants:
         own = self.at_batch_size
         run_of = {id(trial): result.run for result in own for trial in result.trials}
@@ -90,6 +111,13 @@ class Basis:
         found = variants(
             model, self.settings, error, model.on_gpu or self.last.point.runtime != "python", mixed
         )
+        if self.several_settings:
+            found.caveats.append(
+                f"{model.name} ran with several settings. Those that no flag gives are from {self.last.run.name}."
+            )
+        if (point := self.with_slo) and self._has_several_slos():
+            name = next(result.run.name for result in self.results if result.point is point)
+            found.caveats.append(f"{model.name} ran under several SLOs. What no flag gives is from {name}.")
         if model.on_gpu and not model.device_ms and model.settings.instances > 1:
             found = replace(found, least_loss=UNSEEN_GPU)
             found.caveats.append(
@@ -126,5 +154,5 @@ def bases(results: list[Result], question: Question) -> list[Basis]:
         chosen = sorted(
             chosen, key=lambda r: ((settings := settings_in(r.point)) and settings.max_batch_size) or 0
         )
-        found.append(Basis(chosen, question))
+        found.append(Basis(chosen, question, len({settings_in(r.point) for r in alike}) > 1))
     return found
