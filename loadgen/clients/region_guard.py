@@ -47,6 +47,12 @@ def guarding(urls: list[str], access: Access, kind: str) -> Iterator[None]:
             guard.stdin.write(json.dumps(orders).encode())
             guard.stdin.flush()
             yield
+        except BaseException as error:
+            if not isinstance(
+                error, Exception
+            ):  # Ctrl-C, or a killed greenlet, may have cut an unregistering short
+                take_back(orders)
+            raise
         finally:
             guard.kill()
 
