@@ -136,15 +136,13 @@ def write_sleepers(repo: Path) -> None:
 
 
 class Server:
-    """Holds these models once a run needs them, so that a finished DIR is read without their device."""
+    """Holds the models of cases for one device, once a run needs them. So a finished DIR is read without it."""
 
-    def __init__(self, out: Path, models: set[str]) -> None:
-        self.out, self._running = out, ExitStack()
+    def __init__(self, out: Path, cases: list[Case]) -> None:
+        self.out, self._running, self._started = out, ExitStack(), False
+        models = {model for case in cases for model in case.models.split()}
         served = {model: MODELS[model].split()[0] for model in MODELS if model in models}
-        gpus = [0] if models <= GPU_MODELS.keys() else []
-        self._deployment: Deployment | None = Deployment(
-            out / "model_repo", served, gpus
-        )  # until it is started
+        self._deployment = Deployment(out / "model_repo", served, [0] if cases[0].on_gpu else [])
 
     def close(self) -> None:
         self._running.close()
@@ -159,19 +157,15 @@ class Server:
         return folder
 
     def _start(self) -> None:
-        if self._deployment:
-            deployment, self._deployment = self._deployment, None
-            write_sleepers(deployment.repo)
-            deployment.export_missing()
-            self._running.enter_context(
-                embedded_triton(
-                    deployment.repo,
-                    deployment.names,
-                    gpus=deployment.gpus,
-                    http_port=HTTP_PORT,
-                    metrics_port=METRICS_PORT,
-                )
-            )
+        if self._started:
+            return
+        repo, names, gpus = self._deployment.repo, self._deployment.names, self._deployment.gpus
+        write_sleepers(repo)
+        self._deployment.export_missing()
+        self._running.enter_context(
+            embedded_triton(repo, names, gpus=gpus, http_port=HTTP_PORT, metrics_port=METRICS_PORT)
+        )
+        self._started = True
 
     @contextmanager
     def _configured(self, prediction: dict) -> Iterator[None]:
@@ -218,13 +212,10 @@ def main() -> int:
     for start in args.cases:
         if not any(name.startswith(start) for name in CASES):
             parser.error(f"{start} starts none of {', '.join(CASES)}")
-    chosen, rows = (
-        [name for name in CASES if name.startswith(tuple(args.cases or CASES))],
-        list[dict[str, str]](),
-    )
+    chosen = [name for name in CASES if name.startswith(tuple(args.cases or CASES))]
+    rows = []
     for names in grouped(chosen, lambda name: CASES[name].on_gpu).values():
-        models = {model for name in names for model in CASES[name].models.split()}
-        with closing(Server(args.out, models)) as server:
+        with closing(Server(args.out, [CASES[name] for name in names])) as server:
             for name in names:
                 rows.append(measure(name, server))
                 print(*rows[-1].values(), sep=" | ", file=sys.stderr)

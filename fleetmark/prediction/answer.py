@@ -6,7 +6,7 @@ from fleetmark.analysis.run_command import as_typed, where_and_with_what
 from fleetmark.analysis.runs import Run
 from fleetmark.analysis.series import DEFAULT_PERCENTILE, Result, results_in, within
 from fleetmark.prediction import simulation
-from fleetmark.prediction.basis import Basis, Unanswerable, bases
+from fleetmark.prediction.basis import Basis, Unanswerable, bases, oldest_first
 from fleetmark.prediction.question import Question
 from fleetmark.prediction.variants import LEAST_BAND, Variants
 from loadgen.core.grouping import grouped
@@ -50,7 +50,7 @@ class Predictions:
 
 
 def predict(runs: list[Run], question: Question) -> Predictions:
-    found = bases(results_in(sorted(runs, key=lambda run: run.summary.created or "")), question)
+    found = bases(oldest_first(results_in(runs)), question)
     if not found:
         raise FleetmarkError("these results hold no point of a single model. Measure one with: fleetmark run")
     answers, refusals = [], []
@@ -105,6 +105,7 @@ def answers_for(together: list[Basis]) -> list[Json]:
     sut = SimulatedSut(forms[0].likely, beside=[form.likely for form in forms[1:]])
     values: Json = {"latency_ms": NO_SLO_MS} | load | {"scenario": SERVER, "batch_sizes": [batch_size]}
     rates = values.pop("qps", None)
+    lone = None if together[1:] else together[0].lone_latency
     answers = []
     for step in make_steps(None, values | ({"search": True} if "arrivals" in load else {})):
         workload = fit(step, sut.describe)
@@ -117,7 +118,6 @@ def answers_for(together: list[Basis]) -> list[Json]:
             forms, workload, batch_size, "latency_ms" in load
         )
         for qps in rates if isinstance(rates, list) else [rates]:
-            lone = None if together[1:] else together[0].lone_latency
             at_rate = _latencies(forms, workload, batch_size, qps, lone) if qps else {}
             caveats = _caveats(together, forms, workload, max(qps or 0, answer["capacity_qps"] or 0))
             if answer["capacity_qps"] == 0 and answer["upper_qps"]:
@@ -162,7 +162,7 @@ def _load(together: list[Basis]) -> Json:
     limits_ms, percentiles = {}, []
     for basis, name, asked in zip(together, names, typed, strict=True):
         limit_ms = given.get(name) or given.get(asked) if isinstance(given, dict) else given
-        measured = basis.with_slo
+        measured = taken.point if (taken := basis.with_slo) else None
         if limit_ms := limit_ms or (measured and measured.bound_ms):
             limits_ms[name] = limit_ms
         elif "qps" not in load or len(names) > 1:

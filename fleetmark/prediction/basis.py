@@ -7,7 +7,7 @@ from fleetmark.analysis.series import Result
 from fleetmark.prediction.question import Question
 from fleetmark.prediction.variants import Variants, variants
 from loadgen.core.grouping import grouped
-from loadgen.core.point import Latency, Point
+from loadgen.core.point import Latency
 from loadgen.core.scenarios import SERVER
 from loadgen.core.server_settings import Settings
 from loadgen.sim.calibration import Calibration, Uncalibrated, calibrate, same_work, settings_in
@@ -43,11 +43,13 @@ class Basis:
         return [result for result in self.results if result.point.batch_size == self.batch_size]
 
     @property
-    def with_slo(self) -> Point | None:
-        """The point whose SLO is the default: the latest search, at this batch size if there is one."""
-        in_time = sorted(self.results, key=lambda result: result.run.summary.created or "")
-        points = [result.point for result in reversed(in_time) if result.point.bound_ms]
-        return max(points, key=lambda p: (p.batch_size == self.batch_size, bool(p.searched)), default=None)
+    def with_slo(self) -> Result | None:
+        """The one whose SLO is the default: the latest search, at this batch size if there is one."""
+        return max(
+            (result for result in reversed(oldest_first(self.results)) if result.point.bound_ms),
+            key=lambda r: (r.point.batch_size == self.batch_size, bool(r.point.searched)),
+            default=None,
+        )
 
     @property
     def lone_latency(self) -> Latency | None:
@@ -92,11 +94,19 @@ class Basis:
             )
         return settings
 
-    def _has_several_slos(self) -> bool:
-        """Of which the question leaves a part to be filled in."""
+    def _defaults_taken(self) -> list[str]:
+        """Which run filled in what the question leaves open, where the runs differ in that."""
+        name, notes = self.last.point.model, []
+        if self.several_settings:
+            notes.append(
+                f"{name} ran with several settings. Those that no flag gives are from {self.last.run.name}."
+            )
         points = [result.point for result in self.results if result.point.bound_ms]
         seen = {"latency_ms": {p.bound_ms for p in points}, "percentile": {p.percentile for p in points}}
-        return any(len(values) > 1 and name not in self.question.load for name, values in seen.items())
+        left_open = any(len(values) > 1 and key not in self.question.load for key, values in seen.items())
+        if left_open and (taken := self.with_slo):
+            notes.append(f"{name} ran under several SLOs. What no flag gives is from {taken.run.name}.")
+        return notes
 
     def variants(self, mixed: bool) -> Variants:
         own = self.at_batch_size
@@ -111,13 +121,7 @@ class Basis:
         found = variants(
             model, self.settings, error, model.on_gpu or self.last.point.runtime != "python", mixed
         )
-        if self.several_settings:
-            found.caveats.append(
-                f"{model.name} ran with several settings. Those that no flag gives are from {self.last.run.name}."
-            )
-        if (point := self.with_slo) and self._has_several_slos():
-            name = next(result.run.name for result in self.results if result.point is point)
-            found.caveats.append(f"{model.name} ran under several SLOs. What no flag gives is from {name}.")
+        found.caveats.extend(self._defaults_taken())
         if model.on_gpu and not model.device_ms and model.settings.instances > 1:
             found = replace(found, least_loss=UNSEEN_GPU)
             found.caveats.append(
@@ -137,6 +141,10 @@ class Basis:
 
 class Unanswerable(Exception):
     """The question lies outside what the results cover. The message says why."""
+
+
+def oldest_first(results: list[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: result.run.summary.created or "")
 
 
 def bases(results: list[Result], question: Question) -> list[Basis]:

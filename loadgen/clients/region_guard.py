@@ -48,9 +48,8 @@ def guarding(urls: list[str], access: Access, kind: str) -> Iterator[None]:
             guard.stdin.flush()
             yield
         except BaseException as error:
-            if not isinstance(
-                error, Exception
-            ):  # Ctrl-C, or a killed greenlet, may have cut an unregistering short
+            # Ctrl-C, or a killed greenlet, may have cut an unregistering short.
+            if not isinstance(error, Exception):
                 take_back(orders)
             raise
         finally:

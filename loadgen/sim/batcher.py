@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from heapq import heapreplace
 
 import numpy as np
@@ -40,7 +41,7 @@ class Batcher:
     fixed_shapes: bool = False  # see `closed_size`
     steady_device: bool = False  # the noise is in `service_ns` alone
 
-    @property
+    @cached_property
     def full(self) -> int:
         return len(self.service_ns) - 1
 

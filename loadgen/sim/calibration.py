@@ -267,15 +267,15 @@ def _behind_gpu_worker(
         counts, mean = [row.count for row in rows], _mean_of(rows)
         on_gpu_ms = float(np.average(times_at(device_ms, [row.batch_size for row in rows]), weights=counts))
         utilization = on_gpu_ms * mean.count / (saturated.duration_s or 1) / 1e3
-        queries = mean.batch_size / batch_size
-        release_ms = (_spare_ms(saturated) or 0) / queries
+        queries, spare_ms = mean.batch_size / batch_size, _spare_ms(saturated) or 0
+        release_ms = spare_ms / queries
         if utilization > BUSY:
             # Triton's time is mostly the wait for the GPU, and only bounds the host's.
             device_ms = {size: ms / utilization for size, ms in device_ms.items()}
             query_ms = min(query_ms, max(0.0, mean.compute_ms - on_gpu_ms) / queries / 2)
         else:
             wait_ms = on_gpu_ms * utilization / (1 - utilization) / 2 * (instances - 1) / instances  # M/D/1
-            host_ms = max(0.0, mean.compute_ms + (_spare_ms(saturated) or 0) - on_gpu_ms - wait_ms)
+            host_ms = max(0.0, mean.compute_ms + spare_ms - on_gpu_ms - wait_ms)
             first_ms = min(first_ms, host_ms) if queries > 1.5 else host_ms
             query_ms = (host_ms - first_ms) / (queries - 1) if queries > 1.5 else query_ms
             intake_ms = 1e3 / (saturated.qps or 1)

@@ -132,7 +132,7 @@ def fitted(calibration: Calibration, observed: list[Observed]) -> SimulatedModel
     """First the instances' time, by the median latency. Then the spread, by the tail."""
     if not observed:
         return calibration.model
-    model = measured = _with_measured_spread(calibration.model, observed)
+    model = _with_measured_spread(calibration.model, observed)
 
     def too_slow(candidate: SimulatedModel, figure: int) -> float:
         return float(_too_slow(candidate, observed)[figure])
@@ -146,7 +146,7 @@ def fitted(calibration: Calibration, observed: list[Observed]) -> SimulatedModel
         return vary((low + high) / 2)
 
     def times(factor: float) -> SimulatedModel:
-        return replace(measured, service_ms=scaled(measured.service_ms, factor))
+        return replace(model, service_ms=scaled(model.service_ms, factor))
 
     if model.device_ms:
         model = _with_host_cost(model, observed)

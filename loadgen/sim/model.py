@@ -83,9 +83,9 @@ class SimulatedServer:
             device_ns = (times_at(model.device_ms, sizes) * 1e6).tolist() if model.device_ms else None
             delay_ns = (model.settings.queue_delay_us or 0) * 1000
             noise = _noise(model, seed + len(self._batchers))
-            batcher = Batcher(model.settings.instances, service_ns, delay_ns, noise, work_of, device_ns)
+            instances, fixed, steady = model.settings.instances, model.fixed_shapes, model.steady_device
             self._batchers.append(
-                replace(batcher, fixed_shapes=model.fixed_shapes, steady_device=model.steady_device)
+                Batcher(instances, service_ns, delay_ns, noise, work_of, device_ns, fixed, steady)
             )
 
     def serve_open(self, due: np.ndarray) -> tuple[Served, np.ndarray]:

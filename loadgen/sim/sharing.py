@@ -18,7 +18,6 @@ class _Lane:
 
     def __init__(self, batcher: Batcher, due: list[int]) -> None:
         self._batcher, self._due, self._head = batcher, due, 0
-        self._full, self._delay_ns = batcher.full, batcher.delay_ns
         self._free_at = [0] * batcher.instances
         self._work: deque[list[int]] = deque()  # the time that each batch still needs: GPU, then host
         self._starts: list[int] = []
@@ -47,18 +46,18 @@ class _Lane:
         return Served.of(self._due, self._starts, self._ends, self._sizes)
 
     def _when_ready(self) -> float:
-        due, head = self._due, self._head
+        batcher, due, head = self._batcher, self._due, self._head
         if head == len(due) or not self._free_at:
             return math.inf
         # This runs twice for each batch, hence comparisons in place of min() and max().
-        start, last, free_at = due[head] + self._delay_ns, head + self._full - 1, self._free_at[0]
+        start, last, free_at = due[head] + batcher.delay_ns, head + batcher.full - 1, self._free_at[0]
         if last < len(due) and due[last] < start:
             start = due[last]
         return start if start > free_at else free_at
 
     def _take_batch(self) -> None:
         batcher, head, start = self._batcher, self._head, int(self.next_start)
-        size = bisect_right(self._due, start, head, min(head + self._full, len(self._due))) - head
+        size = bisect_right(self._due, start, head, min(head + batcher.full, len(self._due))) - head
         if batcher.fixed_shapes and batcher.delay_ns:
             size = batcher.closed_size(self._due, head, self._starts[-1] if head else 0, start, size)
         factor, device_ns = next(batcher.noise), batcher.device_ns[size] if batcher.device_ns else 0
